@@ -1,0 +1,120 @@
+//! `rdma_getaddrinfo` and `rdma_freeaddrinfo`.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use super::abi::{AddrInfo, bytes};
+use super::stock::stock_or_fail;
+use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
+use crate::clock::Moment;
+use crate::fabric::{PathData, PathRecord};
+use crate::resolve::{Answer, Hints, Request, Resolver, flag};
+use crate::sys::nss;
+
+/// # Safety
+/// As for librdmacm's: each argument is null or valid, and `result` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const AddrInfo,
+    result: *mut *mut AddrInfo,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let Some((request, result)) = (unsafe { read_request(node, service, hints).zip(result.as_mut()) }) else {
+        return fail(libc::EINVAL);
+    };
+    let hit = caught(|| {
+        let resolver = RESOLVER.get().filter(|_| !request.has(flag::SA | flag::ROUTE_ONLY))?;
+        let answer = resolver.cached(&request)?;
+        log::debug!("getaddrinfo {request}: from cache");
+        Some(deliver(resolver, &request, &answer, result))
+    });
+    hit.or_else(|| miss(&request, result)).unwrap_or_else(|| {
+        // SAFETY: the caller's arguments, unchanged.
+        unsafe { (stock_or_fail!().rdma_getaddrinfo)(node, service, hints, result) }
+    })
+}
+
+/// `None` leaves the call to librdmacm: it has no device, or knows `RAI_SA`, or we failed.
+#[inline(never)]
+fn miss(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
+    if request.has(flag::SA) || request.has(flag::ROUTE_ONLY) && !request.is_hints_only() {
+        return None;
+    }
+    let (resolver, known) = guarded(|| {
+        let resolver = resolver().filter(|_| super::stock::stock().is_some_and(|stock| stock.is_ready()))?;
+        Some((resolver, resolver.known_name(request)))
+    })?;
+    if request.has(flag::ROUTE_ONLY) {
+        // librdmacm is routing an id that we passed on, so its ToS is unknown or its port has no SA.
+        return caught(|| Some(deliver(resolver, request, &Answer::without_route(known?.0), result)));
+    }
+
+    let named = known.map(Ok).or_else(|| {
+        let asked_at = Moment::now();
+        let found = nss::look_up(request.node, request.service, request.nss_hints());
+        guarded(|| Some(resolver.name_after(request, found, asked_at)))
+    })?;
+    match named {
+        Ok((name, named_by)) => {
+            let answer = guarded(|| Some(resolver.complete(request, name, named_by)))?;
+            caught(|| Some(deliver(resolver, request, &answer, result)))
+        }
+        Err(error) => {
+            notify(|_| log::debug!("getaddrinfo {request}: {error}"));
+            set_errno(error.errno);
+            Some(error.code)
+        }
+    }
+}
+
+#[inline]
+fn deliver(resolver: &Resolver, request: &Request, answer: &Answer, result: &mut *mut AddrInfo) -> c_int {
+    match list::build(request, answer, resolver.settings.af_ib_first) {
+        Some(list) => {
+            *result = list;
+            0
+        }
+        None => fail(libc::ENOMEM),
+    }
+}
+
+/// Reads only the hints that librdmacm would: callers leave the others dangling.
+///
+/// # Safety
+/// Each argument is null or valid for `'a`.
+#[inline]
+pub(super) unsafe fn read_request<'a>(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const AddrInfo,
+) -> Option<Request<'a>> {
+    // SAFETY: the caller's promise, which covers the buffers that the hints point to.
+    unsafe {
+        let text = |text: *const c_char| (!text.is_null()).then(|| CStr::from_ptr(text));
+        let mut request = Request { node: text(node), service: text(service), hints: Hints::default() };
+        let Some(given) = hints.as_ref() else { return (!request.is_hints_only()).then_some(request) };
+        let AddrInfo { flags, family, qp_type, port_space, .. } = *given;
+        request.hints = Hints { given: true, flags, family, qp_type, port_space, ..Hints::default() };
+        if request.is_hints_only() || !request.has(flag::PASSIVE) {
+            request.hints.source = bytes(given.source, given.source_length as usize)?;
+        }
+        if request.is_hints_only() {
+            request.hints.destination = bytes(given.destination, given.destination_length as usize)?;
+            let has_route = [size_of::<PathRecord>(), size_of::<PathData>()].contains(&given.route_length);
+            if has_route && given.destination_length == 0 {
+                let route = bytes(given.route, given.route_length).unwrap_or_default();
+                request.hints.route = &route[route.len().saturating_sub(size_of::<PathRecord>())..];
+            }
+        }
+        Some(request)
+    }
+}
+
+/// # Safety
+/// `list` is null, or a list of `malloc` blocks from us, from librdmacm or from the application.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_freeaddrinfo(list: *mut AddrInfo) {
+    // SAFETY: the caller's promise.
+    unsafe { list::free(list) }
+}

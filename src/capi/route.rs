@@ -1,0 +1,152 @@
+//! `rdma_resolve_route`, and the calls through which an application sets a route itself.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::time::Duration;
+
+use super::abi::{CmId, bytes};
+use super::events::rdma_get_cm_event;
+use super::list::OurRoute;
+use super::stock::{Stock, stock_or_fail};
+use super::{RESOLVER, caught, error_number, fail, guarded, notify, resolver};
+use crate::fabric::ucma::{OPTION_PATH, OPTION_TOS, event};
+use crate::fabric::{Gid, SockAddr};
+use crate::resolve::{Connection, VerbsPort};
+
+/// What librdmacm allows for a route where the caller names no timeout.
+pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
+
+/// # Safety
+/// `id` is a live id.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_resolve_route(id: *mut CmId, timeout_ms: c_int) -> c_int {
+    let stock = stock_or_fail!();
+    // Asked first: once its event is queued, another thread may destroy an asynchronous id.
+    let synchronous = RESOLVER.get().is_some_and(|resolver| resolver.is_synchronous(id.addr()));
+    // SAFETY: the caller's promise.
+    unsafe {
+        match start_route(stock, id, timeout_ms) {
+            None => (stock.rdma_resolve_route)(id, timeout_ms),
+            Some(0) if synchronous => complete(stock, id),
+            Some(0) => 0,
+            Some(errno) => fail(errno),
+        }
+    }
+}
+
+/// `Some(0)` if the id will get one route event, or an error number. `None` if it is not ours.
+unsafe fn start_route(stock: &Stock, id: *const CmId, timeout_ms: c_int) -> Option<c_int> {
+    let timeout = Duration::from_millis(u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?);
+    let existing = RESOLVER.get()?;
+    // SAFETY: the caller's promise.
+    let connection = unsafe { connection(stock, id) }?;
+    match caught(|| Some(existing.cached_route(&connection)?.map(error_number))) {
+        Some(settled) => settled,
+        None => guarded(|| resolver()?.resolve_route(&connection, timeout).map(error_number)),
+    }
+}
+
+/// `None` unless the id has a resolved address and no route.
+unsafe fn connection<'a>(stock: &Stock, id: *const CmId) -> Option<Connection<'a>> {
+    // SAFETY: the id is live, and librdmacm keeps its context and device for as long as it is.
+    unsafe {
+        let public = id.as_ref().filter(|id| id.ends.dgid != Gid::ZERO && id.path_count == 0)?;
+        Some(Connection {
+            id: id.addr(),
+            port: VerbsPort { device: public.verbs.as_ref()?.device.as_ref()?, number: public.port },
+            ends: public.ends,
+            source: SockAddr::read(&public.source)?,
+            destination: SockAddr::read(&public.destination)?,
+            space: public.port_space,
+            kernel: stock.kernel_id(id)?,
+        })
+    }
+}
+
+/// Waits for a synchronous id's event, as librdmacm does. On a non-blocking channel this fails with
+/// `EAGAIN`, which rsockets take for "pending".
+unsafe fn complete(stock: &Stock, id: *mut CmId) -> c_int {
+    // SAFETY: the id is live, and only its caller uses a synchronous one. Its event is null or unacked.
+    unsafe {
+        if !(*id).event.is_null() {
+            (stock.rdma_ack_cm_event)(ptr::replace(&raw mut (*id).event, ptr::null_mut()));
+        }
+        if rdma_get_cm_event((*id).channel, &raw mut (*id).event) != 0 {
+            return -1;
+        }
+        match ((*(*id).event).kind, (*(*id).event).status) {
+            (_, 0) => 0,
+            (event::REJECTED, _) => fail(libc::ECONNREFUSED),
+            (_, status) => fail(status.saturating_abs()),
+        }
+    }
+}
+
+/// Notes the ToS, which has no getter, and replaces a route of ours with today's.
+///
+/// # Safety
+/// `id` is a live id, and `value` is null or has `length` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_set_option(
+    id: *mut CmId,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    length: usize,
+) -> c_int {
+    let stock = stock_or_fail!();
+    // SAFETY: the caller's promise. A ToS is read only after the kernel has read it.
+    unsafe {
+        if (level, name) == OPTION_PATH {
+            match offer_path(stock, id, bytes(value.cast(), length).unwrap_or_default()) {
+                Some(0) => return 0,
+                Some(errno) => return fail(errno),
+                None => {}
+            }
+        }
+        let result = (stock.rdma_set_option)(id, level, name, value, length);
+        if result == 0 && (level, name) == OPTION_TOS {
+            notify(|resolver| resolver.tos_set(id.addr(), value.cast::<u8>().read()));
+        }
+        result
+    }
+}
+
+/// `None` if the path is the application's own, and goes to the kernel as it is.
+unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_int> {
+    let resolver = RESOLVER.get()?;
+    if OurRoute::recognise(path).is_none() {
+        let is_held = resolver.is_waiting(id.addr()) && guarded(|| Some(resolver.is_held(id.addr())))?;
+        return is_held.then_some(libc::EINVAL);
+    }
+    // It may be old, or for another ToS. Either way exactly one route event follows.
+    // SAFETY: the caller's promise.
+    unsafe {
+        let timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
+        start_route(stock, id, DEFAULT_TIMEOUT_MS)
+            .or_else(|| Some(error_number(stock.kernel_id(id)?.resolve_route(timeout))))
+    }
+}
+
+/// Ignores a route of ours, so that the rsocket resolves its own when it connects. Where librdmacm
+/// binds its calls internally, we would not see the route again.
+///
+/// # Safety
+/// `value` is null or has `length` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rsetsockopt(
+    socket: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    length: u32,
+) -> c_int {
+    const RDMA_ROUTE: (c_int, c_int) = (0x10000, 4);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if (level, name) == RDMA_ROUTE && bytes(value.cast(), length as usize).and_then(OurRoute::recognise).is_some() {
+            return 0;
+        }
+        (stock_or_fail!().rsetsockopt)(socket, level, name, value, length)
+    }
+}

@@ -1,0 +1,119 @@
+//! The real librdmacm.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::os::fd::AsRawFd;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use once_cell::race::{OnceBox, OnceNonZeroUsize};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::abi::{AddrInfo, Channel, CmEvent, CmId};
+use super::guarded;
+use crate::fabric::{PortSpace, ucma};
+use crate::resolve::flag;
+use crate::sys::fork;
+use crate::sys::library::{Library, functions};
+
+functions! {
+    pub struct Stock {
+        rdma_getaddrinfo(*const c_char, *const c_char, *const AddrInfo, *mut *mut AddrInfo) -> c_int;
+        rdma_create_id(*mut Channel, *mut *mut CmId, *mut c_void, PortSpace) -> c_int;
+        rdma_destroy_id(*mut CmId) -> c_int;
+        rdma_migrate_id(*mut CmId, *mut Channel) -> c_int;
+        rdma_destroy_event_channel(*mut Channel);
+        rdma_set_option(*mut CmId, c_int, c_int, *mut c_void, usize) -> c_int;
+        rdma_resolve_addr(*mut CmId, *mut u8, *mut u8, c_int) -> c_int;
+        rdma_resolve_route(*mut CmId, c_int) -> c_int;
+        rdma_connect(*mut CmId, *mut c_void) -> c_int;
+        rdma_get_cm_event(*mut Channel, *mut *mut CmEvent) -> c_int;
+        rdma_ack_cm_event(*mut CmEvent) -> c_int;
+        rdma_create_qp(*mut CmId, *mut c_void, *mut c_void) -> c_int;
+        rdma_create_ep(*mut *mut CmId, *mut AddrInfo, *mut c_void, *mut c_void) -> c_int;
+        rdma_destroy_ep(*mut CmId);
+        rsetsockopt(c_int, c_int, c_int, *const c_void, u32) -> c_int;
+    }
+}
+
+/// `None` only if librdmacm is not installed.
+#[inline]
+pub fn stock() -> Option<&'static Stock> {
+    static STOCK: OnceBox<Stock> = OnceBox::new();
+    STOCK.get().or_else(|| guarded(|| STOCK.get_or_try_init(|| fork::excluded(find).map(Box::new).ok_or(())).ok()))
+}
+
+fn find() -> Option<Stock> {
+    // Under `run --dlopen` the usual name belongs to a stand-in. Opening the library also keeps it
+    // loaded, and reaches one that a plugin loaded with RTLD_LOCAL.
+    let opened = Library::if_loaded(c"librdmacm-stock.so.1").or_else(|| Library::open(c"librdmacm.so.1"));
+    Stock::find(Library::NEXT).or_else(|| Stock::find(opened?))
+}
+
+/// Gives the real library, or fails the calling export.
+macro_rules! stock_or_fail {
+    () => {
+        match $crate::capi::stock::stock() {
+            Some(stock) => stock,
+            None => return $crate::capi::fail(libc::ENODEV),
+        }
+    };
+}
+pub(super) use stock_or_fail;
+
+impl Stock {
+    /// Whether librdmacm has found a device. Once it has, it never fails on that account again.
+    pub fn is_ready(&self) -> bool {
+        static READY: AtomicBool = AtomicBool::new(false);
+        if !READY.load(Relaxed) {
+            // A passive request with no address does nothing but initialise the library.
+            let (hints, mut list) = (AddrInfo { flags: flag::PASSIVE, ..AddrInfo::EMPTY }, ptr::null_mut());
+            // SAFETY: the arguments are valid, and the list is ours to free.
+            unsafe {
+                if (self.rdma_getaddrinfo)(ptr::null(), ptr::null(), &hints, &mut list) != 0 {
+                    return false;
+                }
+                super::list::free(list);
+            }
+            READY.store(true, Relaxed);
+        }
+        true
+    }
+
+    /// The kernel's name for an application's id.
+    ///
+    /// # Safety
+    /// `id` must be a live id that this library made.
+    pub unsafe fn kernel_id(&self, id: *const CmId) -> Option<ucma::Id> {
+        static OFFSET: OnceNonZeroUsize = OnceNonZeroUsize::new();
+        let measure =
+            || OFFSET.get_or_try_init(|| self.handle_offset().and_then(std::num::NonZero::new).ok_or(())).ok();
+        let offset = OFFSET.get().or_else(|| guarded(measure))?;
+        // SAFETY: the library itself reads a handle at this offset from every id.
+        Some(unsafe {
+            ucma::Id { channel: (*(*id).channel).fd, handle: id.byte_add(offset.get()).cast::<u32>().read() }
+        })
+    }
+
+    /// The handle lies in a private part of the id, whose layout varies between releases. So we
+    /// measure: `rdma_set_option` gets a dummy id in which each word holds its own offset and whose
+    /// channel is a pipe, and the command that comes out shows which word it took.
+    fn handle_offset(&self) -> Option<usize> {
+        #[repr(C, align(16))]
+        struct Dummy([u32; 1024]);
+
+        let (output, input) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+        let (mut dummy, mut channel) =
+            (Dummy(std::array::from_fn(|n| 4 * n as u32)), Channel { fd: input.as_raw_fd() });
+        let id = (&raw mut dummy).cast::<CmId>();
+        // SAFETY: the dummy is larger than any id. The call reads only its channel and its handle.
+        unsafe {
+            id.write_bytes(0, 1);
+            (*id).channel = &mut channel;
+            (self.rdma_set_option)(id, 0, 0, ptr::null_mut(), 0);
+        }
+        let mut command = [0; 64];
+        let length = rustix::io::read(&output, &mut command).ok()?;
+        let offset = ucma::Id::handle_in_set_option(&command[..length])? as usize;
+        (size_of::<CmId>()..size_of::<Dummy>()).contains(&offset).then_some(offset)
+    }
+}

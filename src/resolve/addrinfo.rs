@@ -1,0 +1,151 @@
+//! The flow of `rdma_getaddrinfo`: name to address, address to GIDs, GIDs to path.
+
+use std::time::Duration;
+
+use super::{Answer, Found, Name, Request, Resolver, Source, Target, flag};
+use crate::cache::counters::Counter;
+use crate::clock::Moment;
+use crate::fabric::{PathData, SockAddr};
+use crate::sys::nss;
+
+/// How long a finished answer is used before the tables are consulted again. Changes that only
+/// another process sees reach this one within that time.
+const ANSWER_LIFE: Duration = Duration::from_millis(250);
+
+/// What the tables, or a lookup, say of a target.
+enum Routing {
+    Found {
+        source: SockAddr,
+        path: Found,
+    },
+    /// There is no route to give, and that holds until the moment.
+    NotOurs(Moment),
+    Unknown,
+}
+
+impl Resolver {
+    /// The hit.
+    #[inline]
+    pub fn cached(&self, request: &Request) -> Option<Answer> {
+        let answer = self.answers.get(request)?;
+        if answer.epoch != self.freshness.epoch() || Moment::coarse() >= answer.good_until {
+            return None;
+        }
+        self.count(Counter::AddrinfoHits);
+        Some(answer)
+    }
+
+    /// The request's name, if getaddrinfo(3) need not be asked.
+    pub fn known_name(&self, request: &Request) -> Option<(Name, Source)> {
+        if request.is_hints_only() {
+            return Some((request.name_from_hints(), Source::Caller));
+        }
+        let is_fresh = |name: &Name| {
+            name.asked_at > self.freshness.addresses_changed() && Moment::coarse() < name.asked_at + self.settings.ttl
+        };
+        let cached = self.answers.get(request).map(|answer| answer.name).filter(is_fresh);
+        cached.map(|name| (name, Source::Cache)).or_else(|| Some((self.name_from_file(request)?, Source::HostsFile)))
+    }
+
+    /// The request's name, given what getaddrinfo(3) said when asked at `asked_at`.
+    pub fn name_after(
+        &self,
+        request: &Request,
+        result: Result<nss::Found, nss::Error>,
+        asked_at: Moment,
+    ) -> Result<(Name, Source), nss::Error> {
+        match result {
+            Ok(found) => Ok((request.name_from(found, asked_at), Source::Getaddrinfo)),
+            Err(error) if error.is_about_the_name() => Ok((self.name_from_ibacm(request).ok_or(error)?, Source::Ibacm)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The whole name step, for callers that need not be cancellable meanwhile.
+    pub fn name(&self, request: &Request) -> Result<(Name, Source), nss::Error> {
+        if let Some(known) = self.known_name(request) {
+            return Ok(known);
+        }
+        let asked_at = Moment::now();
+        let result = nss::look_up(request.node, request.service, request.nss_hints());
+        self.name_after(request, result, asked_at).inspect(|&(name, _)| {
+            self.answers.put(request, Answer::without_route(name));
+        })
+    }
+
+    /// Adds the route to a name, and keeps the answer for the next call.
+    pub fn complete(&'static self, request: &Request, name: Name, named_by: Source) -> Answer {
+        let (epoch, now) = (self.freshness.epoch(), Moment::coarse());
+        let target = request.target(&name);
+        let mut routing = target.map_or(Routing::NotOurs(Moment::NEVER), |target| self.cached_routing(&target, now));
+        let hit = matches!(named_by, Source::Caller | Source::Cache) && !matches!(routing, Routing::Unknown);
+        if let (Routing::Unknown, Some(target)) = (&routing, target) {
+            routing = self.look_up_routing(&target, !request.has(flag::NO_ROUTE | flag::NUMERIC_HOST));
+        }
+        self.count(if hit { Counter::AddrinfoHits } else { Counter::AddrinfoMisses });
+
+        let mut answer = Answer::without_route(name);
+        let route_good_until = match routing {
+            Routing::Found { source, path } => {
+                log::debug!("getaddrinfo {request}: address from {named_by}, route from {}", path.source);
+                (answer.source, answer.route) = (source, PathData::new(path.record));
+                path.expires.min(now + ANSWER_LIFE)
+            }
+            Routing::NotOurs(until) => {
+                log::debug!("getaddrinfo {request}: address from {named_by}, no route to give");
+                until
+            }
+            Routing::Unknown => {
+                log::debug!("getaddrinfo {request}: address from {named_by}, no route yet");
+                Moment::PAST
+            }
+        };
+        if name.asked_at > self.freshness.addresses_changed() {
+            (answer.epoch, answer.good_until) = (epoch, route_good_until.min(name.asked_at + self.settings.ttl));
+        }
+        self.answers.put(request, answer);
+        answer
+    }
+
+    fn cached_routing(&self, target: &Target, now: Moment) -> Routing {
+        let no_sa_until = Moment::load(&self.freshness.no_sa_until);
+        if now < no_sa_until {
+            return Routing::NotOurs(no_sa_until);
+        }
+        let Some((location, expires)) = self.cached_location(target, now) else { return Routing::Unknown };
+        let Some(key) = location.key(target) else { return Routing::NotOurs(expires) };
+        match self.cached_path(&key, now) {
+            Some(path) => {
+                let path = Found { expires: path.expires.min(expires), ..path };
+                Routing::Found { source: location.ip_source(), path }
+            }
+            None => Routing::Unknown,
+        }
+    }
+
+    fn look_up_routing(&'static self, target: &Target, may_wait: bool) -> Routing {
+        // An idle helper may be all that stood in the way.
+        self.watch_fabric();
+        let cached = self.cached_routing(target, Moment::coarse());
+        if !matches!(cached, Routing::Unknown) {
+            return cached;
+        }
+        let ticket = self.look_up(target);
+        let (now, wait) = (Moment::now(), self.settings.route_wait);
+        if may_wait && !wait.is_zero() && now >= Moment::load(&self.freshness.impatient_until) {
+            // Listeners resolve their own address too, and must not depend on the SA.
+            let settled = || ticket.outcome().is_some() || ticket.located().is_some_and(|at| at.location.is_local());
+            if !self.wait_until(now + wait, settled) {
+                (Moment::now() + self.settings.ttl).store(&self.freshness.impatient_until);
+                self.count(Counter::WaitsExpired);
+            }
+        }
+        match (ticket.located(), ticket.outcome()) {
+            // The next call takes it from the tables, which know whether it raced a change.
+            (Some(at), Some(Ok(path))) => {
+                Routing::Found { source: at.location.ip_source(), path: Found { expires: Moment::PAST, ..*path } }
+            }
+            _ => self.cached_routing(target, Moment::coarse()),
+        }
+    }
+}

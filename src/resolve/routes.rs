@@ -1,0 +1,157 @@
+//! The flow of `rdma_resolve_route`, and the life of the ids that it serves.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::ids::{Record, Stage};
+use super::paths::{Next, Turn};
+use super::{Found, Resolver, Target, VerbsPort};
+use crate::cache::counters::Counter;
+use crate::clock::Moment;
+use crate::fabric::port::Attachment;
+use crate::fabric::{Endpoints, PathKey, PathQuery, PathRecord, PortSpace, SockAddr, ucma};
+
+/// An application's id whose address is resolved.
+pub struct Connection<'a> {
+    /// Its address in memory.
+    pub id: usize,
+    pub kernel: ucma::Id,
+    pub port: VerbsPort<'a>,
+    pub ends: Endpoints,
+    pub source: SockAddr,
+    pub destination: SockAddr,
+    pub space: PortSpace,
+}
+
+impl Connection<'_> {
+    fn key(&self, tos: u8, attachment: Attachment) -> Option<PathKey> {
+        let query = PathQuery::of_connection(self.ends, &self.source, &self.destination, self.space, tos);
+        Some(PathKey::new(query, attachment.get()?))
+    }
+
+    pub(super) fn target(&self, tos: u8) -> Target {
+        Target::new(self.source, self.destination, self.space, tos)
+    }
+}
+
+impl Resolver {
+    /// The hit, or the knowledge that this id is not ours to route (`Some(None)`).
+    pub fn cached_route(&self, connection: &Connection) -> Option<Option<io::Result<()>>> {
+        let Some(record) = self.ids.get(connection.id).filter(|record| record.stage != Stage::Routed) else {
+            return Some(None);
+        };
+        let now = Moment::coarse();
+        let attachment = self.cached_attachment(Some(connection.port), &connection.ends, now)?;
+        let Some(key) = connection.key(record.tos, attachment) else { return Some(None) };
+        let found = self.cached_path(&key, now).filter(|_| record.stage == Stage::Open)?;
+        Some(Some(self.inject(connection, &found)))
+    }
+
+    /// Sees to it that the id gets exactly one event, without waiting. `None` leaves it to librdmacm.
+    pub fn resolve_route(&'static self, connection: &Connection, timeout: Duration) -> Option<io::Result<()>> {
+        let Record { tos, stage, .. } = self.ids.get(connection.id)?;
+        let mut work = self.work();
+        if stage != Stage::Open {
+            return work.waiting.is_held(connection.id).then(|| Err(Errno::INVAL.into()));
+        }
+        let attachment = self.attachment(&mut work, Some(connection.port), &connection.ends);
+        connection.key(tos, attachment)?;
+        self.keep_watching(&mut work).ok()?;
+        self.attach_tables(&mut work.files);
+
+        // Catching up on events may have changed the attachment.
+        let keyed_at = Moment::now();
+        let key = connection.key(tos, self.attachment(&mut work, Some(connection.port), &connection.ends))?;
+        let turn = match self.next_step(key, keyed_at) {
+            Next::Use(found) => return Some(self.inject(connection, &found)),
+            Next::Ask(turn) => Some(turn),
+            Next::Wait => None,
+        };
+        self.count(Counter::RouteMisses);
+        self.ids.set_stage(connection.id, Stage::Waiting);
+        if turn.is_none() && self.hold(&mut work, connection, tos, key, keyed_at, timeout) {
+            log::debug!("route to {}: waiting for a query that is under way", connection.destination);
+            return Some(Ok(()));
+        }
+        log::debug!("route to {}: asking the SA", connection.destination);
+        let turn = turn.unwrap_or(Turn::unclaimed(key, keyed_at));
+        let asked = self.ask(&mut work.waiting, connection.id, connection.kernel, turn, timeout);
+        Some(asked.inspect_err(|_| self.ids.set_stage(connection.id, Stage::Open)))
+    }
+
+    fn inject(&self, connection: &Connection, found: &Found) -> io::Result<()> {
+        self.count(Counter::RouteHits);
+        log::debug!("route to {}: from {}", connection.destination, found.source);
+        // Once the event is queued, another thread may destroy the id.
+        self.ids.set_stage(connection.id, Stage::Routed);
+        connection.kernel.set_path(&found.record).inspect_err(|_| self.ids.set_stage(connection.id, Stage::Open))
+    }
+
+    pub fn id_created(&self, id: usize, synchronous: bool) {
+        self.ids.insert(id, Record { tos: 0, synchronous, stage: Stage::Open });
+    }
+
+    pub fn is_synchronous(&self, id: usize) -> bool {
+        self.ids.get(id).is_some_and(|record| record.synchronous)
+    }
+
+    pub fn tos_set(&self, id: usize, tos: u8) {
+        self.ids.update(id, |record| Record { tos, ..record });
+    }
+
+    /// To the application, such an id has a query pending, though the kernel knows of none.
+    pub fn is_held(&self, id: usize) -> bool {
+        self.work().waiting.is_held(id)
+    }
+
+    pub fn is_waiting(&self, id: usize) -> bool {
+        self.ids.get(id).is_some_and(|record| record.stage == Stage::Waiting)
+    }
+
+    /// The id's `ROUTE_RESOLVED` or `ROUTE_ERROR` has been fetched. The path is learned only if we
+    /// had the kernel ask for it.
+    pub fn route_ended(&self, id: usize, path: Option<PathRecord>) {
+        if self.is_waiting(id) {
+            self.stop_waiting(id, path);
+        }
+        self.ids.set_stage(id, if path.is_some() { Stage::Routed } else { Stage::Open });
+    }
+
+    /// Call before the id is destroyed. Nothing touches it afterwards.
+    pub fn id_ending(&self, id: usize) {
+        if self.is_waiting(id) {
+            self.stop_waiting(id, None);
+        }
+        self.ids.remove(id);
+    }
+
+    /// Call before the id moves to another channel.
+    pub fn id_migrating(&self, id: usize) {
+        if self.is_waiting(id) {
+            self.release_before_migration(id);
+        }
+    }
+
+    pub fn id_migrated(&self, id: usize, synchronous: bool) {
+        self.ids.update(id, |record| Record { synchronous, ..record });
+    }
+
+    pub fn channel_ending(&self, channel: RawFd) {
+        self.work().waiting.forget_channel(channel);
+    }
+
+    /// Whatever led to this peer may be stale: its name, its location or its path.
+    pub fn connection_failed(&self, ends: Endpoints) {
+        log::debug!("a connection to {} failed: dropping its paths", ends.dgid);
+        self.distrust(ends);
+        self.addresses_changed();
+    }
+
+    pub fn addresses_changed(&self) {
+        self.freshness.note_address_change();
+        self.count(Counter::Invalidations);
+    }
+}

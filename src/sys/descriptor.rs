@@ -1,0 +1,128 @@
+//! Descriptors that the host may close, and reuse for something else, behind our back.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::fstat;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+
+const F_SETSIG: libc::c_int = 10;
+const F_GETSIG: libc::c_int = 11;
+
+/// Which file a descriptor number stood for when we looked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FileId(u64, u64);
+
+impl FileId {
+    pub fn of(fd: RawFd) -> io::Result<Self> {
+        let stat = fstat(borrow(fd)?)?;
+        Ok(Self(stat.st_dev, stat.st_ino))
+    }
+}
+
+/// Recognises one open file without owning it.
+pub struct Mark {
+    fd: RawFd,
+    file: FileId,
+    tag: libc::c_long,
+}
+
+impl Mark {
+    /// Event descriptors all share one inode, so the open file also gets a tag: the signal that it
+    /// would raise under `O_ASYNC`, which we never set.
+    pub fn new(fd: RawFd) -> io::Result<Self> {
+        static NEXT: AtomicI32 = AtomicI32::new(0);
+        let tag = 35 + libc::c_long::from(NEXT.fetch_add(1, Relaxed).rem_euclid(29));
+        // SAFETY: F_SETSIG takes an integer and touches no memory.
+        if unsafe { libc::syscall(libc::SYS_fcntl, fd, F_SETSIG, tag) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { fd, file: FileId::of(fd)?, tag })
+    }
+
+    /// The descriptor, or `EBADF` if its number no longer stands for our file.
+    pub fn get(&self) -> io::Result<BorrowedFd<'_>> {
+        // SAFETY: F_GETSIG takes no argument and touches no memory.
+        let tag = unsafe { libc::syscall(libc::SYS_fcntl, self.fd, F_GETSIG) };
+        if tag == self.tag && FileId::of(self.fd)? == self.file { borrow(self.fd) } else { Err(Errno::BADF.into()) }
+    }
+
+    /// The bare number, unchecked: good for [`wait`] only.
+    pub fn number(&self) -> RawFd {
+        self.fd
+    }
+}
+
+/// An owned descriptor that is checked before each use and before it is closed.
+pub struct Descriptor(Mark);
+
+impl Descriptor {
+    pub fn new(mut fd: OwnedFd) -> io::Result<Self> {
+        // A host that closed its standard streams may still write to their numbers.
+        if fd.as_raw_fd() <= libc::STDERR_FILENO {
+            fd = fcntl_dupfd_cloexec(&fd, libc::STDERR_FILENO + 1)?;
+        }
+        let mark = Mark::new(fd.as_raw_fd())?;
+        let _ = fd.into_raw_fd();
+        Ok(Self(mark))
+    }
+}
+
+impl std::ops::Deref for Descriptor {
+    type Target = Mark;
+
+    fn deref(&self) -> &Mark {
+        &self.0
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        if self.get().is_ok() {
+            // SAFETY: the number still stands for the file that `new` took over.
+            drop(unsafe { OwnedFd::from_raw_fd(self.0.fd) });
+        }
+    }
+}
+
+/// Waits until one of `fds` is readable or broken, and returns those that are. Polling consumes
+/// nothing, so a number that the host has reused comes to no harm.
+pub fn wait(fds: &[RawFd], timeout: Duration) -> Vec<RawFd> {
+    let mut polled: Vec<_> =
+        fds.iter().filter_map(|&fd| Some(PollFd::from_borrowed_fd(borrow(fd).ok()?, PollFlags::IN))).collect();
+    // A failure or a signal is a spurious wake-up, which every caller's loop allows for.
+    let _ = poll(&mut polled, timeout.try_into().ok().as_ref());
+    let ready = polled.iter().filter(|fd| !fd.revents().is_empty());
+    ready.map(|fd| std::os::fd::AsFd::as_fd(fd).as_raw_fd()).collect()
+}
+
+fn borrow<'a>(fd: RawFd) -> io::Result<BorrowedFd<'a>> {
+    if fd < 0 {
+        return Err(Errno::BADF.into());
+    }
+    // SAFETY: the number is not -1. It is only inspected or polled until `Mark::get` vouches for it.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::event::{EventfdFlags, eventfd};
+
+    #[test]
+    fn a_reused_number_is_neither_used_nor_closed() {
+        let open = || eventfd(0, EventfdFlags::CLOEXEC).unwrap();
+        let ours = Descriptor::new(open()).unwrap();
+        assert!(ours.get().is_ok());
+
+        // SAFETY: the test stands in for a host that takes the number over.
+        let mut hosts = unsafe { OwnedFd::from_raw_fd(ours.number()) };
+        rustix::io::dup2(open(), &mut hosts).unwrap();
+        assert!(ours.get().is_err());
+        drop(ours);
+        assert!(fstat(&hosts).is_ok());
+    }
+}
