@@ -10,6 +10,8 @@ pub mod clock;
 pub mod fabric;
 pub mod logging;
 pub mod resolve;
+pub mod sa;
+pub mod service;
 pub mod settings;
 pub mod sys;
 pub mod text_file;

@@ -82,6 +82,11 @@ impl Settings {
         }
     }
 
+    /// Applies the text of a configuration file.
+    pub fn apply_text(&mut self, path: &Path, text: &str) -> Vec<Problem> {
+        self.apply(path, text, Self::set)
+    }
+
     fn apply(&mut self, path: &Path, text: &str, set: Setter) -> Vec<Problem> {
         text_file::parse(path, text, |line| {
             let (key, value) = key_and_value(line);

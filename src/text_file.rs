@@ -29,9 +29,12 @@ impl fmt::Display for Problem {
 /// Reads a file of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> io::Result<String> {
     // Without O_NONBLOCK, a named pipe in the file's place would hang the host.
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    read_from(OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, limit)
+}
+
+pub fn read_from(source: impl Read, limit: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
-    if file.metadata()?.len() > limit || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+    if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
         return Err(io::Error::other(format!("the file is larger than the limit of {} KiB", limit / 1024)));
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())

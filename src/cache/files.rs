@@ -85,6 +85,10 @@ impl Location {
         self.open_in(&self.directory()?, &file_name(), access)
     }
 
+    pub fn map(&self) -> Result<PathTable, Unusable> {
+        self.open()?.map()
+    }
+
     /// Processes that start together all make the same file, and each step can be repeated.
     pub fn open_or_create(&self) -> Result<TableFile, Unusable> {
         let made = rustix::fs::mkdir(&self.directory, Mode::RWXU);

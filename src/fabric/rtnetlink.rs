@@ -59,7 +59,7 @@ impl Monitor {
     }
 }
 
-fn parse(message: &[u8]) -> Option<Change> {
+pub fn parse(message: &[u8]) -> Option<Change> {
     let neighbour = NetlinkBuffer::new_checked(message).ok().and_then(|buffer| {
         let kind = buffer.message_type();
         matches!(kind, libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_GETNEIGH).then_some(())?;

@@ -4,13 +4,13 @@
 
 use std::io;
 use std::os::fd::RawFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
 
 use super::paths::{Next, Turn};
-use super::{Found, Location, Resolver, Source, Target, Work};
+use super::{Failure, Found, Location, Resolver, Source, Target, Ticket, Work};
 use crate::acm::client::{self, Question};
 use crate::acm::message;
 use crate::cache::counters::Counter;
@@ -24,55 +24,6 @@ const HEAD_START: Duration = Duration::from_millis(30);
 const IBACM_TIMEOUT: Duration = Duration::from_secs(1);
 /// The kernel sends again after each tenth.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(4);
-
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("no neighbour answers for this address")]
-    NoNeighbour,
-    #[error("the kernel cannot reach this address through an RDMA device: {0}")]
-    Unreachable(io::Error),
-    #[error("the address leads to no active InfiniBand or Omni-Path port in its partition")]
-    NoSa,
-    #[error("the SA does not answer")]
-    SaSilent,
-    #[error("the SA has no path to this peer")]
-    NoPath,
-    #[error("the path query could not be sent: {0}")]
-    NotSent(io::Error),
-    #[error("{0}")]
-    Unavailable(&'static str),
-}
-
-pub struct Located {
-    pub location: Location,
-    pub source: Source,
-    pub at: Moment,
-}
-
-/// A lookup's results, as they come.
-#[derive(Default)]
-pub struct Ticket {
-    located: OnceLock<Located>,
-    outcome: OnceLock<Result<Found, Failure>>,
-}
-
-impl Ticket {
-    pub(super) fn failed(failure: Failure) -> Arc<Self> {
-        Arc::new(Self { outcome: Err(failure).into(), ..Self::default() })
-    }
-
-    pub(super) fn end(&self, outcome: Result<Found, Failure>) {
-        let _ = self.outcome.set(outcome);
-    }
-
-    pub fn located(&self) -> Option<&Located> {
-        self.located.get()
-    }
-
-    pub fn outcome(&self) -> Option<&Result<Found, Failure>> {
-        self.outcome.get()
-    }
-}
 
 enum Stage {
     Queued,
@@ -197,11 +148,7 @@ impl Resolver {
                 Err(error) => self.finish(lookup, Err(Failure::NotSent(error))),
             },
             Stage::KernelPath(_) => {
-                let reply = succeeded(event::ROUTE_RESOLVED).and_then(Id::path).map_err(|error| match error.kind() {
-                    io::ErrorKind::TimedOut => Failure::SaSilent,
-                    io::ErrorKind::InvalidInput => Failure::NoPath,
-                    _ => Failure::NotSent(error),
-                });
+                let reply = succeeded(event::ROUTE_RESOLVED).and_then(Id::path).map_err(Failure::of_route);
                 self.finish(lookup, reply.map(from_sa));
             }
             _ => {}
@@ -289,8 +236,7 @@ impl Resolver {
                 Location { asked_at: lookup.began, ..Location::default() },
             );
         }
-        let timed_out = error.kind() == io::ErrorKind::TimedOut;
-        self.finish(lookup, Err(if timed_out { Failure::NoNeighbour } else { Failure::Unreachable(error) }));
+        self.finish(lookup, Err(Failure::of_address(error)));
     }
 
     fn locate(&self, work: &mut Work, lookup: &mut Lookup, ends: Endpoints, source: SockAddr, by: Source) {
@@ -309,11 +255,11 @@ impl Resolver {
         }
         self.locations.put(&lookup.target, work.helper.namespace, location);
         let Some(key) = key else {
-            let _ = lookup.ticket.located.set(Located { location, source: by, at: Moment::now() });
+            lookup.ticket.locate(location, by);
             return self.finish(lookup, Err(Failure::NoSa));
         };
         self.attach_tables(&mut work.files);
-        let _ = lookup.ticket.located.set(Located { location, source: by, at: Moment::now() });
+        lookup.ticket.locate(location, by);
         lookup.enter(Stage::Located(key));
     }
 

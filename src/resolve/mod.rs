@@ -18,6 +18,7 @@ mod paths;
 mod request;
 mod routes;
 mod tally;
+mod ticket;
 mod waiting;
 mod watch;
 
@@ -27,10 +28,10 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 pub use answers::Answer;
 pub use attachments::VerbsPort;
 pub use locations::{Location, Target};
-pub use lookup::{Failure, Ticket};
 pub use paths::Found;
 pub use request::{Hints, Name, Request, flag, qp_type};
 pub use routes::Connection;
+pub use ticket::{Failure, Ticket};
 
 use crate::cache::Kind;
 use crate::cache::counters::Counter;

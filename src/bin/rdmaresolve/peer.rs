@@ -1,0 +1,112 @@
+//! Peers as they are written on the command line, and the options that say how to reach them.
+
+use std::ffi::CString;
+use std::net::Ipv6Addr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rdmaresolve::fabric::{AF_IB, PKey, PortSpace, SockAddr};
+use rdmaresolve::resolve::{Hints, Request, Resolver, Source, Target, flag, qp_type};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Start from this local address, name or GID [default: the kernel's choice]
+    #[arg(short, long, value_name = "ADDRESS")]
+    source: Option<String>,
+    /// The port number, for hosts written without one. It can matter under QoS
+    #[arg(short, long, default_value = "0")]
+    port: String,
+    /// The type of service that the program sets, from 0 to 255. It applies to IPv4 only
+    #[arg(long, default_value_t = 0, value_parser = number::<u8>)]
+    tos: u8,
+    /// Read IPv6 text as a GID. fe80:: text with no %interface always is
+    #[arg(long)]
+    gid: bool,
+    /// The partition, for a GID [default: 0xffff]
+    #[arg(long, value_parser = number::<u16>)]
+    pkey: Option<u16>,
+    /// Resolve for datagrams (RDMA_PS_UDP) instead of connections
+    #[arg(long)]
+    datagram: bool,
+}
+
+fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
+    let text = text.to_ascii_lowercase();
+    let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16))?;
+    T::try_from(value).map_err(|_| anyhow!("{value} is too large"))
+}
+
+/// Splits `host:port` or `[host]:port`. Bare IPv6 text has no port.
+fn split(text: &str) -> (&str, Option<&str>) {
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+    match (bracketed, text.split_once(':')) {
+        (Some((host, "")), _) => (host, None),
+        (Some((host, rest)), _) if rest.starts_with(':') => (host, Some(&rest[1..])),
+        (_, Some((host, port))) if !port.contains(':') => (host, Some(port)),
+        _ => (text, None),
+    }
+}
+
+impl Options {
+    pub fn source(&self, resolver: &Resolver) -> Result<SockAddr> {
+        let Some(text) = &self.source else { return Ok(SockAddr::default()) };
+        Ok(self.address(resolver, text, "0").with_context(|| format!("source {text:?}"))?.0)
+    }
+
+    /// The connection that a program would make to this peer, and who knew its name.
+    pub fn target(&self, resolver: &Resolver, source: SockAddr, peer: &str) -> Result<(Target, Source)> {
+        let (host, port) = split(peer);
+        let (destination, named_by) = self.address(resolver, host, port.unwrap_or(&self.port))?;
+        ensure!(
+            destination.is_one_port(),
+            "{destination} is a wildcard, loopback or multicast address, which has no path"
+        );
+        ensure!(
+            !source.is_set() || source.family() == destination.family(),
+            "it and the source are of different families"
+        );
+        ensure!(self.tos == 0 || destination.family() == libc::AF_INET, "the kernel uses a ToS only with IPv4");
+        ensure!(
+            self.pkey.is_none() || destination.gid().is_some(),
+            "--pkey needs a GID; an IP address has its interface's"
+        );
+        Ok((Target::new(source, destination, self.space(), self.tos), named_by))
+    }
+
+    fn space(&self) -> PortSpace {
+        if self.datagram { PortSpace::UDP } else { PortSpace::TCP }
+    }
+
+    fn address(&self, resolver: &Resolver, host: &str, port: &str) -> Result<(SockAddr, Source)> {
+        // getaddrinfo would wrap it around.
+        ensure!(
+            !port.bytes().all(|c| c.is_ascii_digit()) || port.parse::<u16>().is_ok(),
+            "{port:?} is not a port from 0 to 65535"
+        );
+        let is_gid = self.gid || host.parse().is_ok_and(|ip: Ipv6Addr| ip.is_unicast_link_local());
+        ensure!(!is_gid || host.parse::<Ipv6Addr>().is_ok(), "{host:?} is not a GID, such as fe80::2:c903:0:1");
+        let (flags, family) = if is_gid { (flag::FAMILY | flag::NUMERIC_HOST, AF_IB) } else { (0, libc::AF_UNSPEC) };
+        let qp_type = if self.datagram { qp_type::UD } else { qp_type::RC };
+        let hints = Hints { given: true, flags, family, qp_type, port_space: self.space(), ..Hints::default() };
+        let (node, service) = (CString::new(host)?, CString::new(port)?);
+        let request = Request { node: Some(&node), service: Some(&service), hints };
+        let (name, named_by) = resolver.name(&request).map_err(|error| anyhow!("{error}"))?;
+        let address = match name.address.gid().zip(self.pkey) {
+            Some((gid, pkey)) => SockAddr::ib(gid, PKey::new(pkey)).with_port_in(self.space(), name.address.port()),
+            None => name.address,
+        };
+        Ok((address, named_by))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split;
+
+    #[test]
+    fn ports_are_told_from_ipv6_text() {
+        assert_eq!(split("node1:7471"), ("node1", Some("7471")));
+        assert_eq!(split("fe80::2:c903:0:2"), ("fe80::2:c903:0:2", None));
+        assert_eq!(split("[fe80::1%ib0]:80"), ("fe80::1%ib0", Some("80")));
+        assert_eq!(split("[fd00::1]"), ("fd00::1", None));
+    }
+}

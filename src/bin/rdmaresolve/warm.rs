@@ -1,0 +1,150 @@
+//! `rdmaresolve warm`.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::ProgressBar;
+use rdmaresolve::clock::Moment;
+use rdmaresolve::text_file;
+use serde_json::json;
+
+use crate::output::{print_json, time};
+use crate::{complain, exit_code, hostlist, peer};
+
+/// What a user's table holds.
+const MOST_HOSTS: usize = 65_536;
+const FILE_LIMIT: u64 = 16 << 20;
+
+/// Fill your table with the paths to many hosts, just before a job needs them
+///
+/// The paths last for `ttl`. Unless `qos` is off, they serve only the port number and ToS given.
+#[derive(clap::Args)]
+pub struct Warm {
+    /// Hosts, such as node[001-512],login1. With a slash in it, a host file
+    #[arg(value_name = "HOSTLIST", required_unless_present = "file")]
+    hosts: Vec<String>,
+    /// Read hosts from the first word of each line, as in an MPI host file. - is standard input
+    #[arg(short, long)]
+    file: Vec<PathBuf>,
+    /// Stop waiting after this long
+    #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    options: peer::Options,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Warm {
+    pub fn run(self, out: &mut impl Write) -> Result<ExitCode> {
+        let (hosts, complete) = self.hosts()?;
+        let (resolver, began) = (crate::resolver()?, Moment::now());
+        let source = self.options.source(resolver)?;
+        let bar = ProgressBar::new(2 * hosts.len() as u64);
+        bar.set_style(indicatif::ProgressStyle::with_template("{wide_bar} {percent}%")?);
+
+        let (mut named, mut targets, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        for host in &hosts {
+            match self.options.target(resolver, source, host) {
+                Ok((target, _)) => {
+                    named.push(host);
+                    targets.push(target);
+                }
+                Err(error) => failures.push((host, format!("{error:#}"))),
+            }
+            bar.inc(1);
+        }
+        resolver.prefetch(&targets, Moment::now() + self.timeout, |index, ticket| {
+            match ticket.outcome() {
+                Some(Ok(_)) => {}
+                Some(Err(failure)) => failures.push((named[index], failure.to_string())),
+                None => failures.push((named[index], format!("no answer within {}", time(self.timeout)))),
+            }
+            bar.inc(1);
+        });
+        bar.finish_and_clear();
+
+        let (resolved, took) = (hosts.len() - failures.len(), Moment::now().since(began));
+        let queries = resolver.counters().total(rdmaresolve::cache::counters::Counter::SaQueries);
+        if self.json {
+            let failed: Vec<_> = failures.iter().map(|(host, error)| json!({ "host": host, "error": error })).collect();
+            let report =
+                json!({ "resolved": resolved, "failed": failed, "sa_queries": queries, "seconds": took.as_secs_f64() });
+            print_json(out, &report)?;
+        } else {
+            failures.iter().for_each(|(host, error)| complain(format_args!("{}: {error}", host.escape_debug())));
+            writeln!(out, "{resolved} of {} hosts resolved in {}, with {queries} SA queries", hosts.len(), time(took))?;
+        }
+        let table = rdmaresolve::cache::files::Location::user(&resolver.settings.table_dir);
+        if let (1.., Err(cause)) = (resolved, table.map()) {
+            bail!("nothing was kept, since {} cannot be used: {cause}", table.path().display());
+        }
+        Ok(exit_code(complete && failures.is_empty()))
+    }
+
+    /// Each host once, in order, and whether every line could be read.
+    fn hosts(&self) -> Result<(Vec<String>, bool)> {
+        let (paths, lists): (Vec<_>, Vec<_>) = self.hosts.iter().partition(|word| word.contains('/'));
+        let (mut hosts, mut complete) = (Hosts::default(), true);
+        for list in lists {
+            hosts.add(list)?;
+        }
+        for path in paths.into_iter().map(Path::new).chain(self.file.iter().map(PathBuf::as_path)) {
+            let text = match path.to_str() {
+                Some("-") => text_file::read_from(std::io::stdin(), FILE_LIMIT),
+                _ => std::fs::File::open(path).and_then(|file| text_file::read_from(file, FILE_LIMIT)),
+            };
+            let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+            for problem in
+                text_file::parse(path, &text, |line| hosts.add(host_on(line)).map_err(|error| format!("{error:#}")))
+            {
+                complain(format_args!("skipped {problem}"));
+                complete = false;
+            }
+        }
+        ensure!(!hosts.ordered.is_empty(), "no hosts were given");
+        Ok((hosts.ordered, complete))
+    }
+}
+
+/// Drops what MPI host files put after a name: `slots=4`, or `:4`.
+fn host_on(line: &str) -> &str {
+    let word = line.split_whitespace().next().unwrap_or_default();
+    word.split_once(':').filter(|(_, rest)| !rest.contains(':')).map_or(word, |(host, _)| host)
+}
+
+#[derive(Default)]
+struct Hosts {
+    ordered: Vec<String>,
+    seen: HashSet<String>,
+}
+
+impl Hosts {
+    fn add(&mut self, list: &str) -> Result<()> {
+        for host in hostlist::expand(list, MOST_HOSTS)? {
+            ensure!(
+                self.seen.len() < MOST_HOSTS || self.seen.contains(&host),
+                "there are more than {MOST_HOSTS} hosts"
+            );
+            if self.seen.insert(host.clone()) {
+                self.ordered.push(host);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slot_counts_are_not_ports() {
+        assert_eq!(["a slots=4", "b:16", "fe80::1"].map(host_on), ["a", "b", "fe80::1"]);
+    }
+}
