@@ -1,0 +1,64 @@
+# make            build into target/release
+# make demo       compare stock librdmacm with ours in the lab
+# make test       run every test, the lab's included
+# make bench      measure, natively and in the lab
+# make lint       rustfmt, clippy and shellcheck
+# make install    also uninstall, deb and rpm; takes PREFIX, LIBDIR and DESTDIR
+
+CARGO ?= cargo
+OUT := target/release
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+# Where librdmacm is on the host that will run the library.
+STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
+
+.PHONY: all header setup demo test bench lint clean
+.DELETE_ON_ERROR:
+
+all: $(OUT)/rdmaresolve $(OUT)/rdmaresolve-dlopen/librdmacm.so.1
+
+# Cargo runs only if a source is newer, so `sudo make install` works where root has no Rust.
+$(OUT)/rdmaresolve: Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs')
+	$(CARGO) build --release --locked --target-dir target
+	ln -sf librdmaresolve.so $(OUT)/librdmaresolve.so.0
+	touch $@
+
+# A librdmacm with no code that needs ours and then the real one, so that dlsym finds ours first.
+# An empty library stands in for the real one at link time, to give it another name.
+$(OUT)/rdmaresolve-dlopen/librdmacm.so.1: packaging/stand-in.map | $(OUT)/rdmaresolve
+	rm -rf $(@D) && mkdir $(@D)
+	ln -sf librdmaresolve.so $(OUT)/librdmaresolve.so.0
+	$(CC) -shared -nostdlib -x c /dev/null -Wl,-soname,librdmacm-stock.so.1 -o $(@D)/librdmacm-stock.so.1
+	$(CC) -shared -nostdlib -x c /dev/null -x none -Wl,-soname,librdmacm.so.1,--version-script,$<,--no-as-needed \
+		$(OUT)/librdmaresolve.so $(@D)/librdmacm-stock.so.1 -Wl,-rpath,'$$ORIGIN:$$ORIGIN/..' -o $@
+	ln -sf $(STOCK) $(@D)/librdmacm-stock.so.1
+	ln -s librdmacm.so.1 $(@D)/librdmacm.so
+
+header:
+	WRITE_HEADER=1 $(CARGO) test --locked --test header
+
+setup:
+	capi-tests/setup
+
+demo: setup
+	$(MAKE) all test-programs
+	capi-tests/lab/lab --nodes 1024 capi-tests/demo
+
+test: setup
+	$(MAKE) all test-programs bench-programs deb rpm
+	$(CARGO) test --locked
+	capi-tests/run
+
+bench: setup
+	$(MAKE) all test-programs bench-programs
+	benches/run
+
+lint: setup
+	$(CARGO) fmt --check
+	$(CARGO) check --locked
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	shellcheck -x $$(git grep -lE '^(#!/bin/bash|# shellcheck shell=)')
+
+clean:
+	rm -rf target
+
+include capi-tests/programs.mk packaging/install.mk
