@@ -62,6 +62,7 @@ count() { sed -n "s/^sa_${1:-path_get} //p" /proc/vib; }
 gid() { printf 'fe80::2:c903:0:%x' $(($1 + 1)); }
 
 # truth NODE [SAQUERY OPTIONS]: the SA's record, in the form that `probe` prints.
+# saquery's requests count as path_table.
 truth() {
     local key value
     local -A field
@@ -90,7 +91,7 @@ replug() { echo "down $1" >/proc/vib && echo "up $1" >/proc/vib; }
 renumber() {
     local node lid
     for node; do
-        lid=$(($(cat /run/last-lid 2>/dev/null || echo 2000) + 2))
+        lid=$(($(cat /run/last-lid 2>/dev/null || echo 40) + 2))
         echo $lid >/run/last-lid
         sed -i "$(printf 's/^\(0x0002c903%08x\) .*/\\1 0x%04x 0x%04x/' $((node + 1)) $lid $lid)" /run/opensm/guid2lid
         replug "$node"
@@ -106,7 +107,7 @@ move_quietly() {
 # SL 5 for port 7471, SL 3 for ToS 32.
 write_qos_policy() {
     printf '%s\n' qos-levels \
-        qos-level 'name: default' end-qos-level \
+        qos-level 'name: default' 'sl: 0' end-qos-level \
         qos-level 'name: port' "sl: ${1:-5}" end-qos-level \
         qos-level 'name: tos' 'sl: 3' end-qos-level end-qos-levels qos-match-rules \
         qos-match-rule 'qos-class: 32' 'qos-level-name: tos' end-qos-match-rule \
@@ -158,7 +159,7 @@ gives_from_cache() {
 listening() { ip netns exec "$1" rdma resource show cm_id | grep -q "LISTEN.* pid $2 "; }
 start_listener() {
     start "listener-$1" ip netns exec "$1" listener "${@:2}"
-    eventually listening "$1" $!
+    eventually logged "listener-$1" listening
 }
 
 start_service() {

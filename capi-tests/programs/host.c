@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 static void expect_route_to(int node)
 {
@@ -73,12 +74,31 @@ static void broken_stderr(void)
 	CHECK(dlid_of_node(7, 1) == dlid_of_node(7, 1));
 }
 
+static bool maps_roots_table(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "r");
+	bool found = false;
+	char line[512];
+
+	CHECK(maps);
+	while (fgets(line, sizeof(line), maps))
+		found |= !!strstr(line, "/rdmaresolve-0/");
+	fclose(maps);
+	return found;
+}
+
 static void drop_privileges(void)
 {
 	struct stat table;
+	int status;
 
 	expect_route_to(5);
+	CHECK(maps_roots_table());
+	if (!fork())
+		_exit(maps_roots_table());
+	CHECK(wait(&status) > 0 && status == 0);
 	CHECK(!setgid(1000) && !setuid(1000));
+	EVENTUALLY(!maps_roots_table());
 	expect_route_to(6);
 	expect_one_query_for_many_ids(7);
 	CHECK(!stat("/dev/shm/rdmaresolve-1000", &table) && table.st_uid == 1000);
@@ -148,11 +168,18 @@ static void unload(void)
 	EVENTUALLY(threads() == 1);
 }
 
+/* PLUGIN's constructor resolves while the dynamic loader's lock is held. */
+static void from_constructor(void)
+{
+	CHECK(dlopen(getenv("PLUGIN"), RTLD_NOW) && counters().coalesced == 1);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "reuse-descriptors", reuse_descriptors }, { "broken-stderr", broken_stderr },
 		{ "drop-privileges", drop_privileges }, { "new-namespaces", new_namespaces },
-		{ "no-descriptors-left", no_descriptors_left }, { "out-of-memory", out_of_memory }, { "unload", unload } };
+		{ "no-descriptors-left", no_descriptors_left }, { "out-of-memory", out_of_memory }, { "unload", unload },
+		{ "from-constructor", from_constructor } };
 
 	return run_case(argc, argv, cases, COUNT(cases));
 }

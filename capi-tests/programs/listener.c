@@ -12,6 +12,7 @@ int main(int argc, char **argv)
 
 	CHECK(argc > 1 && channel && !rdma_getaddrinfo(argv[1], "7471", &hints, &info));
 	CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_bind_addr(id, info->ai_src_addr) && !rdma_listen(id, 1024));
+	fputs("listening\n", stderr);
 	for (;;) {
 		if (next_event(channel, -1, &event) == RDMA_CM_EVENT_CONNECT_REQUEST) {
 			parameters.qp_num++;

@@ -82,7 +82,7 @@ test_run_reports_and_keeps_the_exit_status() {
     has "$output" "routes: 10 hits, 10 misses (0 shared a query); SA queries: $(count)"
     exits 7 "${CLI[@]}" run sh -c 'exit 7'
     exits 143 "${CLI[@]}" run --report sh -c 'kill $$'
-    exits 127 "${CLI[@]}" run no-such-program
+    exits 127 "${CLI[@]}" run ./no-such-program
 }
 
 # dlopen_hits COMMAND: a program that uses dlopen and dlsym gets hits only with --dlopen.
@@ -154,9 +154,9 @@ works_installed() {
 }
 
 test_the_deb() {
-    dpkg -i target/rdmaresolve_*.deb
+    dpkg --no-triggers -i target/rdmaresolve_*.deb
     (works_installed /usr "/usr/lib/$(cc -print-multiarch)")
-    dpkg -r rdmaresolve
+    dpkg --no-triggers -r rdmaresolve
 }
 
 test_make_install_and_uninstall() {

@@ -79,6 +79,7 @@ test_an_interface_gains_its_address_later() {
     start_probe
     says "no route" info 10.7.0.2 1
     ip address add 10.7.0.1/24 dev ib0
+    eventually resolves 10.7.0.2 1
     within 1000 says "family=2 source=10.7.0.1 route=72 connect=0" shape 10.7.0.2 1
 }
 

@@ -67,6 +67,7 @@ test_entering_namespaces_that_need_one_thread() { LD_PRELOAD=$LIBRARY host new-n
 test_no_descriptors_left() { ours host no-descriptors-left; }
 test_no_memory_left() { ours host out-of-memory; }
 test_dlclose() { user LIBRARY="$LIBRARY" host unload; }
+test_called_from_a_constructor() { ours PLUGIN="$T/constructor.so" host from-constructor; }
 test_memory_is_fixed_whatever_is_asked() { ours lists fixed-memory; }
 
 test_a_container_that_may_not_open_a_device() {

@@ -21,5 +21,5 @@ test_told_to_fetch_at_once_it_loads_every_path() {
     at_most $memory 31250
     reset_count
     same "$(ours probe route node9999 1)" "$(truth 9999)"
-    same "$(count)" 1
+    same "$(count)" 0
 }

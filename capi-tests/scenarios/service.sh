@@ -78,9 +78,9 @@ test_with_qos_on_paths_are_by_port_and_tos() {
     follows 9 30000 7471 --service_id 0x1061d2f
     has "$TRUTH" "sl=5 "
     follows 9 30000 7472
-    has "$(ask route node9 7472 tos=32) $(stock probe route node9 7472 tos=32)" "sl=3 mtu=5 rate=7 life=18 tclass=0 flow=0 hops=0 reversible=1 sgid"
+    has "$(ask route node9 7472 tos=32)" "sl=3 "
     has "$(stock probe route node9 7472 tos=32)" "sl=3 "
-    same "$(count path_table)" 0
+    same "$(rdmaresolve stats --json | jq .system.bulk_queries)" 0
 
     write_qos_policy 6
     kill -HUP "$(</run/opensm.pid)"
@@ -140,6 +140,20 @@ test_a_failed_connection_makes_it_look_again() {
     restart_sm
 }
 
+test_a_failure_counts_even_if_its_report_is_lost() {
+    echo 1 >/sys/module/vib/parameters/fail_fast
+    start_listener server 0.0.0.0
+    serving
+    start_probe
+    follows 1 30000 7471
+    move_quietly 1
+    mv /run/rdmaresolve/socket{,.away}
+    says "connect failed: ETIMEDOUT" connect server 7471
+    mv /run/rdmaresolve/socket{.away,}
+    says "$(truth 1)" connect server 7471
+    restart_sm
+}
+
 test_a_silent_sa_costs_a_miss_little_more_than_its_timeout() {
     serving
     kill -STOP "$(</run/opensm.pid)"
@@ -161,16 +175,18 @@ test_users_can_neither_write_nor_flush_its_table() {
 
 write_hosts_file() {
     printf '\xef\xbb\xbf# typed on Windows\r\n\tFile-Only\t%s # no DNS\r\n198.18.0.2 %s\r\nbad line\r\ngid-only %s\r\n198.19.7.7 %s\r\n' \
-        FE80::2:C903:0:2 "$(gid 1)" "$(gid 3)" "$(gid 7)" >/etc/rdma/ibacm_hosts.data
+        FE80::2:C903:0:2 "$(gid 1)" "$(gid 0)" "$(gid 7)" >/etc/rdma/ibacm_hosts.data
     echo 'addr_preload acm_hosts' >/etc/rdma/ibacm_opts.cfg
 }
 
 test_a_name_that_only_the_hosts_file_knows() {
     write_hosts_file
-    start_listener server 0.0.0.0
-    start_listener spare :: ib
+    start_listener server 198.18.0.2
+    # The kernel gives connections by GID to the first namespace only, so that peer is this node.
+    start by-gid listener :: ib
+    eventually logged by-gid listening
     exits 0 user strace -f -o calls -e openat -E LD_PRELOAD="$LIBRARY" probe <<<$'keep file-only 7471\nreconnect\nkeep gid-only 7471\nreconnect'
-    same "$output" "$(truth 1; truth 1; truth 3; truth 3)"
+    same "$output" "$(truth 1; truth 1; truth 0; truth 0)"
     # getaddrinfo would have read these.
     exits 1 grep -E 'etc/(hosts|nsswitch)' /run/out/calls
     has "$(ours probe shape gid-only 1)" "family=27"

@@ -127,9 +127,9 @@ pub fn parse_resolved(reply: &[u8]) -> Option<Resolved> {
     Some(Resolved { record, source: source.map(|ip| SocketAddr::new(ip, 0).into()).unwrap_or_default() })
 }
 
-/// The endpoint's first name or address.
+/// The endpoint's first name or address. ibacm lists an address with its prefix length.
 pub fn parse_endpoint(reply: &[u8]) -> Option<String> {
     const ADDRESSES_AT: usize = 80;
     let address = body(reply, ENDPOINT_QUERY)?.get(ADDRESSES_AT..ADDRESSES_AT + 64)?;
-    Some(std::ffi::CStr::from_bytes_until_nul(address).ok()?.to_str().ok()?.to_owned())
+    Some(std::ffi::CStr::from_bytes_until_nul(address).ok()?.to_str().ok()?.split('/').next()?.to_owned())
 }

@@ -54,7 +54,12 @@ impl<'a> Counters<'a> {
 
     #[inline]
     pub fn add(self, counter: Counter, amount: u64) {
-        self.0[cpu() % SETS * SET_WORDS + counter as usize].fetch_add(amount, Relaxed);
+        self.add_on(cpu(), counter, amount);
+    }
+
+    #[inline]
+    pub fn add_on(self, cpu: usize, counter: Counter, amount: u64) {
+        self.0[cpu % SETS * SET_WORDS + counter as usize].fetch_add(amount, Relaxed);
     }
 
     pub fn total(self, counter: Counter) -> u64 {

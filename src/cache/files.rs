@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags, Stat, fallocate, fchmod, fstat, fstatfs, openat};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::paths::{Kind, MAGIC, MAGIC_AT, PathTable, VERSION};
 use crate::sys::descriptor::FileId;
 use crate::sys::region::{Access, Region};
+use crate::sys::thread::with_signals_blocked;
 
 /// Why a table cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -152,7 +153,8 @@ impl Location {
             if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size) {
                 return Err(Errno::FBIG.into());
             }
-            rustix::io::retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, size))?;
+            // tmpfs starts over after each signal, so under a fast timer it would never finish.
+            with_signals_blocked(|| retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, size)))?;
         }
         Ok(TableFile { id: FileId::of(file.as_raw_fd())?, file, kind: self.kind })
     }

@@ -60,13 +60,17 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
         Self { cursor: &words[0], index, slots: rest }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(self, key: &[u64]) -> Option<[u64; VALUE]> {
         let hash = hash(key);
-        self.probe(hash)
-            .take_while(|&(_, link)| link != Link::UNUSED)
-            .filter(|(_, link)| link.matches(hash))
-            .find_map(|(_, link)| self.slot(link.0).read(|slot| slot.holds(key).then(|| slot.value()))?)
+        for (_, link) in self.probe(hash).take_while(|&(_, link)| link != Link::UNUSED) {
+            if link.matches(hash)
+                && let Some((true, value)) = self.slot(link.0).read(|slot| (slot.holds(key), slot.value()))
+            {
+                return Some(value);
+            }
+        }
+        None
     }
 
     /// Stores an entry. Under heavy contention it may give up, which a cache can afford.
@@ -179,7 +183,7 @@ impl<'a, const VALUE: usize> Slot<'a, VALUE> {
     }
 
     /// Copies, then validates. Loads are relaxed and fenced because the mapping may be read-only.
-    #[inline]
+    #[inline(always)]
     fn read<T>(self, copy: impl Fn(Self) -> T) -> Option<T> {
         for _ in 0..ATTEMPTS {
             let before = self.sequence().load(Relaxed);

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use super::abi::{Channel, CmId};
 use super::stock::{stock, stock_or_fail};
-use super::{guarded, notify, resolver};
+use super::{RESOLVER, fail, guarded, notify, resolver};
 use crate::fabric::PortSpace;
 
 /// # Safety
@@ -46,11 +46,18 @@ pub unsafe extern "C-unwind" fn rdma_destroy_ep(id: *mut CmId) {
     }
 }
 
+/// False if the id is held back and cannot be let go just now.
+pub(super) fn release(id: *const CmId) -> bool {
+    guarded(|| Some(RESOLVER.get()?.release(id.addr()))).unwrap_or(true)
+}
+
 /// # Safety
 /// `id` is a live id, and `channel` is null or live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Channel) -> c_int {
-    notify(|resolver| resolver.id_migrating(id.addr()));
+    if !release(id) {
+        return fail(libc::EAGAIN);
+    }
     // SAFETY: the caller's promise.
     let result = unsafe { (stock_or_fail!().rdma_migrate_id)(id, channel) };
     if result == 0 {

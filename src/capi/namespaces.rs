@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use super::{errno, notify, set_errno};
+use super::{RESOLVER, errno, notify, set_errno};
 use crate::resolve::namespace;
 
 // Both go straight to the kernel, as the C library's do. Programs call them between `fork` and
@@ -22,12 +22,16 @@ pub extern "C" fn unshare(flags: c_int) -> c_int {
 }
 
 fn moving(call: impl FnOnce() -> c_int) -> c_int {
+    if RESOLVER.get().is_some_and(|resolver| !resolver.is_this_process()) {
+        return call();
+    }
     namespace::forget();
     notify(|resolver| resolver.stop_helper());
     let (result, cause) = (call(), errno());
     namespace::forget();
     // A new namespace may have the label of one that has ended.
     notify(|resolver| resolver.addresses_changed());
+    notify(|resolver| resolver.resume_helper());
     set_errno(cause);
     result
 }

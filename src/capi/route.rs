@@ -104,6 +104,9 @@ pub unsafe extern "C-unwind" fn rdma_set_option(
                 None => {}
             }
         }
+        if (level, name) == OPTION_TOS && !super::ids::release(id) {
+            return fail(libc::EAGAIN);
+        }
         let result = (stock.rdma_set_option)(id, level, name, value, length);
         if result == 0 && (level, name) == OPTION_TOS {
             notify(|resolver| resolver.tos_set(id.addr(), value.cast::<u8>().read()));

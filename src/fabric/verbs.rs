@@ -54,13 +54,19 @@ functions! {
     }
 }
 
+static VERBS: OnceBox<Option<Verbs>> = OnceBox::new();
+
+/// Finds libibverbs, once. [`Events::open`] then stays out of the dynamic loader.
+pub fn load() {
+    VERBS.get_or_init(|| {
+        let opened = fork::excluded(|| Library::open(c"libibverbs.so.1"));
+        Box::new(Verbs::find(Library::GLOBAL).or_else(|| Verbs::find(opened?)))
+    });
+}
+
 fn verbs() -> io::Result<&'static Verbs> {
-    static VERBS: OnceBox<Verbs> = OnceBox::new();
-    VERBS.get_or_try_init(|| {
-        let opened = Library::open(c"libibverbs.so.1");
-        let found = Verbs::find(Library::GLOBAL).or_else(|| Verbs::find(opened?));
-        found.map(Box::new).ok_or_else(|| io::Error::other("libibverbs.so.1 is not installed"))
-    })
+    load();
+    VERBS.get().and_then(Option::as_ref).ok_or_else(|| io::Error::other("libibverbs.so.1 is not installed"))
 }
 
 /// `struct ib_uverbs_async_event_desc`.
@@ -85,8 +91,8 @@ unsafe impl Send for Events {}
 
 impl Events {
     pub fn open(name: &str) -> io::Result<Self> {
+        let verbs = verbs()?;
         let context = fork::excluded(|| {
-            let verbs = verbs()?;
             // SAFETY: the list is null or null-terminated, and its devices live until it is freed. An
             // opened device keeps itself alive.
             unsafe {

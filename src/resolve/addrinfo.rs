@@ -25,7 +25,7 @@ enum Routing {
 
 impl Resolver {
     /// The hit.
-    #[inline]
+    #[inline(always)]
     pub fn cached(&self, request: &Request) -> Option<Answer> {
         let answer = self.answers.get(request)?;
         if answer.epoch != self.freshness.epoch() || Moment::coarse() >= answer.good_until {
@@ -114,7 +114,8 @@ impl Resolver {
         }
         let Some((location, expires)) = self.cached_location(target, now) else { return Routing::Unknown };
         let Some(key) = location.key(target) else { return Routing::NotOurs(expires) };
-        match self.cached_path(&key, now) {
+        // Another thread may have caught up on events since the location was read.
+        match self.cached_path(&key, now).filter(|_| self.still_holds(&location)) {
             Some(path) => {
                 let path = Found { expires: path.expires.min(expires), ..path };
                 Routing::Found { source: location.ip_source(), path }
@@ -141,8 +142,8 @@ impl Resolver {
             }
         }
         match (ticket.located(), ticket.outcome()) {
-            // The next call takes it from the tables, which know whether it raced a change.
-            (Some(at), Some(Ok(path))) => {
+            // Good for this call only. The next takes it from the tables.
+            (Some(at), Some(Ok(path))) if self.still_holds(&at.location) => {
                 Routing::Found { source: at.location.ip_source(), path: Found { expires: Moment::PAST, ..*path } }
             }
             _ => self.cached_routing(target, Moment::coarse()),

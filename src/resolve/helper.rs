@@ -4,18 +4,16 @@
 use std::io;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::process::Pid;
 
 use super::namespace::Namespace;
 use super::{Resolver, Work};
 use crate::clock::Moment;
 use crate::fabric::port::Port;
 use crate::sys::descriptor::{Descriptor, wait};
-use crate::sys::thread;
+use crate::sys::thread::Thread;
 
 /// Also how long a process lives on after its own last thread has called `pthread_exit`.
 pub const IDLE: Duration = Duration::from_secs(5);
@@ -30,7 +28,7 @@ pub struct Helper {
     bell: Option<Descriptor>,
     /// Counts threads, so that each can tell when it has been relieved.
     shift: u64,
-    thread: Option<JoinHandle<Pid>>,
+    thread: Option<Thread>,
     wakes_at: Moment,
     pub namespace: Namespace,
 }
@@ -65,7 +63,7 @@ struct Shift {
 impl Resolver {
     /// Starts the helper if this host has a port with an SA.
     pub(super) fn watch_fabric(&'static self) {
-        let mut work = self.work();
+        let mut work = self.work_with_verbs();
         if work.helper.bell.is_none() && Port::with_sa().next().is_none() {
             (Moment::now() + self.settings.ttl).store(&self.freshness.no_sa_until);
         } else {
@@ -91,7 +89,7 @@ impl Resolver {
             self.stop_watching_network(&mut work.watch);
         }
         let (bell, number) = (new_bell()?, work.helper.shift);
-        work.helper.thread = Some(thread::spawn_unsignalled("rdmaresolve", move || self.run_helper(number))?);
+        work.helper.thread = Some(Thread::spawn(c"rdmaresolve", move || self.run_helper(number))?);
         work.helper.bell = Some(bell);
         work.lookups.open_channel();
         Ok(())
@@ -128,15 +126,18 @@ impl Resolver {
         let (_bell, handle) = (self.relieve_helper(&mut work), work.helper.thread.take());
         self.stop_watching_network(&mut work.watch);
         drop(work);
-        if let Some(Ok(id)) = handle.map(JoinHandle::join) {
-            let deadline = Moment::now() + TICK;
-            while thread::exists(id) && Moment::now() < deadline {
-                thread::nap(Duration::from_micros(50));
-            }
+        handle.into_iter().for_each(Thread::join);
+    }
+
+    /// Ids that the kernel turned away while the helper was stopping still need one.
+    pub fn resume_helper(&'static self) {
+        let mut work = self.work();
+        if work.waiting.holds_any() {
+            let _ = self.keep_watching(&mut work);
         }
     }
 
-    fn run_helper(&self, number: u64) -> Pid {
+    fn run_helper(&self, number: u64) {
         let mut shift = Shift { number, next_tick: Moment::now() + TICK, last_used: Moment::now() };
         let _ = catch_unwind(AssertUnwindSafe(|| {
             let mut ready = Vec::new();
@@ -144,11 +145,12 @@ impl Resolver {
                 ready = wait(&fds, until.since(Moment::now()));
             }
         }));
-        let mut work = self.work();
-        if work.helper.shift == number {
-            self.relieve_helper(&mut work);
-        }
-        rustix::thread::gettid()
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            let mut work = self.work();
+            if work.helper.shift == number {
+                self.relieve_helper(&mut work);
+            }
+        }));
     }
 
     /// Does all that is due. Returns what to wait for next, or `None` when the thread should end.
@@ -168,6 +170,7 @@ impl Resolver {
         }
         if is_tick {
             shift.next_tick = began + TICK;
+            self.follow_change_of_user(&mut work.files);
             if self.freshness.take_used() || !work.lookups.is_empty() || work.waiting.holds_any() {
                 shift.last_used = began;
             } else if began.since(shift.last_used) >= IDLE {

@@ -81,6 +81,11 @@ fn key(target: &Target, namespace: Namespace) -> [u64; 13] {
 }
 
 impl Resolver {
+    /// False after any change to an address or a port.
+    pub(super) fn still_holds(&self, location: &Location) -> bool {
+        location.asked_at > self.freshness.addresses_changed()
+    }
+
     /// The location, and when it expires.
     pub(super) fn cached_location(&self, target: &Target, now: Moment) -> Option<(Location, Moment)> {
         let location: Location = transmute!(self.locations.0.table().get(&key(target, Namespace::current()))?);
@@ -88,6 +93,6 @@ impl Resolver {
         let life =
             if location.attachment.get().is_some() { self.settings.ttl } else { self.settings.ttl.min(helper::IDLE) };
         let expires = location.asked_at + life;
-        (location.asked_at > self.freshness.addresses_changed() && now < expires).then_some((location, expires))
+        (self.still_holds(&location) && now < expires).then_some((location, expires))
     }
 }

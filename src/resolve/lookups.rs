@@ -86,7 +86,7 @@ impl Lookups {
 impl Resolver {
     /// Starts to find the target's path, in the background.
     pub fn look_up(&'static self, target: &Target) -> Arc<Ticket> {
-        let mut work = self.work();
+        let mut work = self.work_with_verbs();
         if self.keep_watching(&mut work).is_err() {
             return Ticket::failed(Failure::Unavailable("the helper thread cannot be started"));
         }

@@ -67,6 +67,7 @@ impl std::fmt::Display for Source {
 
 pub struct Resolver {
     pub settings: Settings,
+    process: u32,
     freshness: freshness::Freshness,
     tally: tally::Tally,
     answers: answers::Answers,
@@ -94,6 +95,7 @@ impl Resolver {
     /// Maps empty tables. It opens no device and starts no thread.
     pub fn new(settings: Settings) -> io::Result<Self> {
         Ok(Self {
+            process: std::process::id(),
             freshness: Default::default(),
             tally: tally::Tally::new(settings.report_file.as_deref())?,
             answers: answers::Answers::new()?,
@@ -111,6 +113,18 @@ impl Resolver {
     /// A panic under this lock can cost a lookup, but leaves nothing that would give a wrong answer.
     fn work(&self) -> MutexGuard<'_, Work> {
         self.work.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For work that may open a device. The dynamic loader is never entered under the lock, or by the
+    /// helper: a library's constructor holds the loader's lock, and may be waiting for either.
+    fn work_with_verbs(&self) -> MutexGuard<'_, Work> {
+        crate::fabric::verbs::load();
+        self.work()
+    }
+
+    /// False in a `vfork` child, which sees its parent's resolver.
+    pub fn is_this_process(&self) -> bool {
+        self.process == std::process::id()
     }
 
     /// Drops all that this process and its user's table hold.

@@ -106,7 +106,21 @@ impl Resolver {
             self.end_turn(turn, None);
             return Next::Use(found);
         }
-        if matches!(claim, Some(None)) { Next::Wait } else { Next::Ask(turn) }
+        if matches!(claim, Some(None)) {
+            return Next::Wait;
+        }
+        // The kernel will ask the service. If our report of a failure was lost, it would get the same path.
+        if self.service_keeps_failed_path(&key, now) {
+            let _ = Request::Refetch(key.ends).send(&self.settings.service_dir);
+        }
+        Next::Ask(turn)
+    }
+
+    fn service_keeps_failed_path(&self, key: &PathKey, now: Moment) -> bool {
+        self.paths.system.get().zip(self.paths.user()).is_some_and(|(system, user)| {
+            let mut entries = [key.without_qos(), *key].into_iter().filter_map(|key| system.get(&key));
+            entries.any(|entry| now < entry.expires && entry.asked_at <= user.peer_changed_at(key.ends.dgid))
+        })
     }
 
     pub(super) fn is_being_asked(&self, key: &PathKey, now: Moment) -> bool {
@@ -132,6 +146,12 @@ impl Resolver {
         }
         if self.paths.system.get().is_some() {
             let _ = Request::Refetch(ends).send(&self.settings.service_dir);
+        }
+    }
+
+    pub(super) fn follow_change_of_user(&self, files: &mut Files) {
+        if files.checked.is_some_and(|(known, _)| known != geteuid()) {
+            self.attach_tables(files);
         }
     }
 

@@ -53,7 +53,7 @@ impl Resolver {
     /// Sees to it that the id gets exactly one event, without waiting. `None` leaves it to librdmacm.
     pub fn resolve_route(&'static self, connection: &Connection, timeout: Duration) -> Option<io::Result<()>> {
         let Record { tos, stage, .. } = self.ids.get(connection.id)?;
-        let mut work = self.work();
+        let mut work = self.work_with_verbs();
         if stage != Stage::Open {
             return work.waiting.is_held(connection.id).then(|| Err(Errno::INVAL.into()));
         }
@@ -126,13 +126,6 @@ impl Resolver {
             self.stop_waiting(id, None);
         }
         self.ids.remove(id);
-    }
-
-    /// Call before the id moves to another channel.
-    pub fn id_migrating(&self, id: usize) {
-        if self.is_waiting(id) {
-            self.release_before_migration(id);
-        }
     }
 
     pub fn id_migrated(&self, id: usize, synchronous: bool) {

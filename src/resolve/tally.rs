@@ -27,12 +27,13 @@ impl Tally {
 impl Resolver {
     #[inline]
     pub(super) fn count(&self, counter: Counter) {
-        self.counters().add(counter, 1);
+        let cpu = crate::sys::thread::cpu();
+        self.counters().add_on(cpu, counter, 1);
         if let Some(table) = self.paths.user() {
-            table.counters().add(counter, 1);
+            table.counters().add_on(cpu, counter, 1);
         }
         if let Some(report) = &self.tally.report {
-            Counters::new(report).add(counter, 1);
+            Counters::new(report).add_on(cpu, counter, 1);
         }
     }
 

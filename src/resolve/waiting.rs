@@ -16,7 +16,7 @@ use crate::cache::counters::Counter;
 use crate::clock::Moment;
 use crate::fabric::{PathKey, PathRecord, ucma};
 use crate::sys::descriptor::FileId;
-use crate::sys::thread::nap;
+use crate::sys::thread::is_real_time;
 
 /// A shorter timeout would leave no time for the id's own query.
 const LEAST_TIMEOUT: Duration = Duration::from_millis(200);
@@ -44,7 +44,7 @@ impl Held {
         (self.since + self.timeout).since(now)
     }
 
-    /// The last tenth of the timeout is kept for the id's own query.
+    /// What the id's own query gets after the timeout. The kernel overruns by as much for stock.
     fn reserve(&self) -> Duration {
         self.timeout / 10
     }
@@ -100,9 +100,13 @@ impl Resolver {
         since: Moment,
         timeout: Duration,
     ) -> bool {
-        // If this thread may use both the id and the helper's channel, so may the helper.
+        // A real-time thread that polls its channel would starve the helper. If this thread may use
+        // both the id and the helper's channel, so may the helper.
         let kernel = connection.kernel;
-        let possible = timeout >= LEAST_TIMEOUT && kernel.source().is_ok() && self.helper_has_our_credentials(work);
+        let possible = timeout >= LEAST_TIMEOUT
+            && !is_real_time()
+            && kernel.source().is_ok()
+            && self.helper_has_our_credentials(work);
         let (true, Ok(channel_file)) = (possible, FileId::of(kernel.channel)) else { return false };
         let held = Held { kernel, channel_file, target: connection.target(tos), key, since, timeout, takeover: None };
         work.waiting.held.insert(connection.id, held);
@@ -133,7 +137,7 @@ impl Resolver {
                 return false;
             }
             match held.takeover.as_ref().map(|ticket| ticket.outcome()) {
-                _ if held.time_left(now) <= held.reserve() => return self.let_go(&mut work.waiting, id, held),
+                _ if held.time_left(now).is_zero() => return self.let_go(&mut work.waiting, id, held),
                 Some(Some(Err(Failure::SaSilent))) => held.takeover = None,
                 // The SA said no, which the id has to hear for itself, or the reply did not fit.
                 Some(Some(_)) => return self.let_go(&mut work.waiting, id, held),
@@ -152,12 +156,15 @@ impl Resolver {
         waiting.held = held;
     }
 
-    /// The helper may be unable to write to the new channel, so the id asks for itself first.
-    pub(super) fn release_before_migration(&self, id: usize) {
-        let Some(held) = self.work().waiting.held.remove(&id) else { return };
-        while self.let_go(&mut self.work().waiting, id, &held) && !held.time_left(Moment::now()).is_zero() {
-            nap(Duration::from_millis(1));
+    /// Has the id ask for itself now, if it is held: before its ToS changes, and before it moves to a
+    /// channel that the helper may be unable to use. False if the kernel would not take the query.
+    pub fn release(&self, id: usize) -> bool {
+        if !self.is_waiting(id) {
+            return true;
         }
+        let waiting = &mut self.work().waiting;
+        let refused = waiting.held.remove(&id).filter(|held| self.let_go(waiting, id, held));
+        refused.map(|held| waiting.held.insert(id, held)).is_none()
     }
 
     /// Has a held id ask the SA. True if that must be tried again: the kernel knows no SM just now.

@@ -14,11 +14,21 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg,
 
 use crate::cache::requests::{Request, socket_path};
 use crate::clock::Moment;
+use crate::fabric::{Endpoints, Gid};
 
 /// For each user. A refetch costs the SA one query.
 const MOST_PER_SECOND: u32 = 20;
 /// A flood must not keep the service from its other work.
 const MOST_PER_ROUND: usize = 256;
+
+/// What the waiting requests come to.
+#[derive(Default)]
+pub struct Requests {
+    pub flush: bool,
+    /// Never limited: a path that has failed must not be served again, and dropping it asks the SA nothing.
+    pub evict: Vec<Gid>,
+    pub refetch: Vec<Endpoints>,
+}
 
 pub struct Control {
     socket: UnixDatagram,
@@ -41,19 +51,25 @@ impl Control {
         self.socket.as_raw_fd()
     }
 
-    /// The waiting requests that their senders are allowed to make.
-    pub fn receive(&mut self) -> Vec<Request> {
+    pub fn receive(&mut self) -> Requests {
         if Moment::now() >= self.second_ends {
             self.spent.clear();
             self.second_ends = Moment::now() + Duration::from_secs(1);
         }
         let received: Vec<_> = std::iter::from_fn(|| self.next()).take(MOST_PER_ROUND).flatten().collect();
-        let allowed = received.into_iter().filter(|&(user, request)| {
-            let spent = self.spent.entry(user).or_default();
-            *spent += 1;
-            if request == Request::Flush { user == 0 } else { *spent <= MOST_PER_SECOND }
-        });
-        allowed.map(|(_, request)| request).collect()
+        let mut requests = Requests::default();
+        for (user, request) in received {
+            match request {
+                Request::Flush => requests.flush |= user == 0,
+                Request::Refetch(ends) => {
+                    let spent = self.spent.entry(user).or_default();
+                    *spent += 1;
+                    requests.evict.push(ends.dgid);
+                    requests.refetch.extend((*spent <= MOST_PER_SECOND).then_some(ends));
+                }
+            }
+        }
+        requests
     }
 
     /// `Some(None)` for a datagram that makes no sense.

@@ -22,7 +22,6 @@ use port::ServedPort;
 
 use crate::cache::PathTable;
 use crate::cache::files::{Location, Unusable};
-use crate::cache::requests::Request;
 use crate::clock::Moment;
 use crate::fabric::port::Port;
 use crate::settings::Settings;
@@ -128,18 +127,12 @@ impl Service {
         let requests = self.control.receive();
         self.ports.retain_mut(|port| port.serve(&self.shared));
 
-        let mut failed = Vec::new();
-        for request in requests {
-            match request {
-                Request::Refetch(ends) => failed.push(ends),
-                Request::Flush => {
-                    self.ports.iter_mut().filter_map(ServedPort::link).for_each(|link| link.flush(&self.shared))
-                }
-            }
-        }
-        evict::peers(&self.shared.table, failed.iter().map(|ends| ends.dgid));
+        evict::peers(&self.shared.table, requests.evict.into_iter());
         for link in self.ports.iter_mut().filter_map(ServedPort::link) {
-            failed.iter().for_each(|&ends| link.refetch(&self.shared, ends));
+            if requests.flush {
+                link.flush(&self.shared);
+            }
+            requests.refetch.iter().for_each(|&ends| link.refetch(&self.shared, ends));
         }
 
         for query in queries {

@@ -46,9 +46,13 @@ impl Region {
             Access::Read => ProtFlags::READ,
             Access::ReadWrite => ProtFlags::READ | ProtFlags::WRITE,
         };
-        // SAFETY: the kernel chooses a fresh address.
-        let start = unsafe { mmap(ptr::null_mut(), bytes, protection, MapFlags::SHARED, file, 0) }?;
-        Ok(Self { start, bytes })
+        // SAFETY: the kernel chooses a fresh address. A child makes its own state and never uses ours.
+        unsafe {
+            let region = Self { start: mmap(ptr::null_mut(), bytes, protection, MapFlags::SHARED, file, 0)?, bytes };
+            // A child that drops its privileges must not be left able to write to root's table.
+            madvise(region.start, bytes, Advice::LinuxDontFork)?;
+            Ok(region)
+        }
     }
 
     /// Moves `other`'s pages to this region's address in one step, so that readers need no lock.

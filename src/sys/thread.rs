@@ -1,12 +1,12 @@
 //! Threads, signals and cancellation.
 
-use std::ffi::c_int;
-use std::mem::MaybeUninit;
-use std::thread::JoinHandle;
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::time::Duration;
 use std::{io, ptr};
 
-use rustix::process::{Pid, getpid};
+use rustix::process::getpid;
+use rustix::thread::gettid;
 
 unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
@@ -32,13 +32,60 @@ impl Drop for NoCancel {
     }
 }
 
-/// Starts a thread that never takes one of the host's signals.
-pub fn spawn_unsignalled<T: Send + 'static>(
-    name: &str,
-    run: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<JoinHandle<T>> {
-    // The stack is generous because the last thread of a process runs its exit handlers.
-    with_signals_blocked(|| std::thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(run))
+/// A thread that never takes one of the host's signals. Dropping this detaches it.
+///
+/// It is not std's, whose start-up takes the dynamic loader's lock: a library's constructor, which
+/// holds that lock, may be waiting for the thread.
+pub struct Thread(libc::pthread_t);
+
+impl Thread {
+    /// `run` must not panic.
+    pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, run: F) -> io::Result<Self> {
+        extern "C" fn start<F: FnOnce()>(task: *mut c_void) -> *mut c_void {
+            // SAFETY: `spawn` gave up this box to us.
+            let (name, run) = *unsafe { Box::from_raw(task.cast::<(&CStr, F)>()) };
+            let _ = rustix::thread::set_name(name);
+            run();
+            ptr::without_provenance_mut(gettid().as_raw_pid() as usize)
+        }
+
+        let (task, mut thread) = (Box::into_raw(Box::new((name, run))), 0);
+        // SAFETY: the new thread takes the box if there is one. Otherwise it is still ours.
+        with_signals_blocked(|| unsafe {
+            let errno = libc::pthread_create(&mut thread, ptr::null(), start::<F>, task.cast());
+            if errno != 0 {
+                drop(Box::from_raw(task));
+                return Err(io::Error::from_raw_os_error(errno));
+            }
+            Ok(Self(thread))
+        })
+    }
+
+    /// Returns once the kernel no longer counts the thread, which is a moment after `pthread_join` does.
+    pub fn join(self) {
+        let (thread, mut id) = (ManuallyDrop::new(self).0, ptr::null_mut());
+        // SAFETY: the thread is neither joined nor detached yet. Signal 0 only tests for existence.
+        unsafe {
+            libc::pthread_join(thread, &mut id);
+            for _ in (0..1000).take_while(|_| libc::syscall(libc::SYS_tgkill, getpid().as_raw_pid(), id.addr(), 0) == 0)
+            {
+                nap(Duration::from_micros(100));
+            }
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: the thread is neither joined nor detached yet.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Whether the calling thread can keep others off its CPU for good.
+pub fn is_real_time() -> bool {
+    // SAFETY: no preconditions.
+    matches!(unsafe { libc::sched_getscheduler(0) } & !libc::SCHED_RESET_ON_FORK, libc::SCHED_FIFO | libc::SCHED_RR)
 }
 
 /// Runs a write that may raise `SIGPIPE` or `SIGXFSZ` without either reaching the host.
@@ -60,7 +107,7 @@ pub fn write_unsignalled(write: impl FnOnce() -> rustix::io::Result<usize>) {
     });
 }
 
-fn with_signals_blocked<T>(call: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(call: impl FnOnce() -> T) -> T {
     struct Restore(MaybeUninit<libc::sigset_t>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -77,12 +124,6 @@ fn with_signals_blocked<T>(call: impl FnOnce() -> T) -> T {
     }
     let _restore = Restore(previous);
     call()
-}
-
-/// Whether the kernel still counts this thread. It does for a moment after `pthread_join` returns.
-pub fn exists(thread: Pid) -> bool {
-    // SAFETY: signal 0 only tests for existence.
-    unsafe { libc::syscall(libc::SYS_tgkill, getpid().as_raw_pid(), thread.as_raw_pid(), 0) == 0 }
 }
 
 /// Sleeps at most this long. It is no cancellation point, and is safe in a signal handler.
