@@ -1,4 +1,4 @@
-//! Counters with a set for each CPU, so that hits on different CPUs share no cache line.
+//! Counters with a set for each CPU, so that processes on different CPUs share no cache line.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -54,12 +54,7 @@ impl<'a> Counters<'a> {
 
     #[inline]
     pub fn add(self, counter: Counter, amount: u64) {
-        self.add_on(cpu(), counter, amount);
-    }
-
-    #[inline]
-    pub fn add_on(self, cpu: usize, counter: Counter, amount: u64) {
-        self.0[cpu % SETS * SET_WORDS + counter as usize].fetch_add(amount, Relaxed);
+        self.0[cpu() % SETS * SET_WORDS + counter as usize].fetch_add(amount, Relaxed);
     }
 
     pub fn total(self, counter: Counter) -> u64 {

@@ -27,7 +27,7 @@ impl<const KEY: usize, const VALUE: usize, const SLOTS: usize> Private<KEY, VALU
         Region::private(Table::<KEY, VALUE>::words(SLOTS)).map(Self)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn table(&self) -> Table<'_, KEY, VALUE> {
         Table::new(&self.0, SLOTS)
     }

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::claims::{Claim, Claims};
 use super::counters::{self, Counters};
-use super::table::{Table, hash};
+use super::table::Table;
 use crate::clock::Moment;
 use crate::fabric::{Gid, PathKey, PathRecord};
 use crate::sys::region::Region;
@@ -88,6 +88,11 @@ impl Sealed {
         let sealed: Self = transmute!(words);
         (sealed.checksum == Self::new(key, sealed.entry).checksum).then_some(sealed.entry)
     }
+}
+
+/// The same in every process and release, as a shared table needs.
+fn hash(words: &[u64]) -> u64 {
+    rapidhash::v3::rapidhash_v3(words.as_bytes())
 }
 
 pub struct PathTable {

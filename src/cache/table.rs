@@ -10,8 +10,6 @@
 //! The index is probed linearly. Slots are handed out in a ring, so the oldest key makes way, and
 //! a table with few entries touches few pages.
 
-use zerocopy::IntoBytes;
-
 use super::ATTEMPTS;
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::atomic::{AtomicU64, fence};
@@ -35,12 +33,12 @@ struct Link(u64);
 impl Link {
     const UNUSED: Self = Self(0);
 
-    #[inline]
+    #[inline(always)]
     fn new(hash: u64, slot: usize) -> Self {
         Self((hash >> 32 | 1) << 32 | slot as u64)
     }
 
-    #[inline]
+    #[inline(always)]
     fn matches(self, hash: u64) -> bool {
         self.0 >> 32 == hash >> 32 | 1
     }
@@ -53,24 +51,32 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
         CURSOR_WORDS + slots * (2 + Self::SLOT_WORDS)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn new(words: &'a [AtomicU64], slots: usize) -> Self {
         assert!(slots.is_power_of_two());
         let (index, rest) = words[CURSOR_WORDS..Self::words(slots)].split_at(2 * slots);
         Self { cursor: &words[0], index, slots: rest }
     }
 
-    #[inline(always)]
     pub fn get(self, key: &[u64]) -> Option<[u64; VALUE]> {
+        let mut value = [0; VALUE];
+        self.get_into(key, &mut value).then_some(value)
+    }
+
+    /// Spares a large value a second copy. After a miss, `value` holds nothing of use.
+    #[inline(always)]
+    pub fn get_into(self, key: &[u64], value: &mut [u64; VALUE]) -> bool {
         let hash = hash(key);
         for (_, link) in self.probe(hash).take_while(|&(_, link)| link != Link::UNUSED) {
-            if link.matches(hash)
-                && let Some((true, value)) = self.slot(link.0).read(|slot| (slot.holds(key), slot.value()))
-            {
-                return Some(value);
+            let copy = |slot: Slot<VALUE>| {
+                value.iter_mut().zip(slot.value_words()).for_each(|(copy, word)| *copy = word.load(Relaxed));
+                slot.holds(key)
+            };
+            if link.matches(hash) && self.slot(link.0).read(copy) == Some(true) {
+                return true;
             }
         }
-        None
+        false
     }
 
     /// Stores an entry. Under heavy contention it may give up, which a cache can afford.
@@ -128,7 +134,7 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
         room.or_else(|| self.probe(hash).next())
     }
 
-    #[inline]
+    #[inline(always)]
     fn probe(self, hash: u64) -> impl Iterator<Item = (usize, Link)> {
         (0..MAX_PROBES.min(self.index.len())).map(move |step| {
             let position = (hash as usize).wrapping_add(step) & (self.index.len() - 1);
@@ -136,12 +142,12 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn capacity(self) -> usize {
         self.index.len() / 2
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(self, number: u64) -> Slot<'a, VALUE> {
         Slot(&self.slots[(number as usize & (self.capacity() - 1)) * Self::SLOT_WORDS..][..Self::SLOT_WORDS])
     }
@@ -152,7 +158,7 @@ struct Slot<'a, const VALUE: usize>(&'a [AtomicU64]);
 
 impl<'a, const VALUE: usize> Slot<'a, VALUE> {
     /// Zero until first written, and odd while a writer is inside.
-    #[inline]
+    #[inline(always)]
     fn sequence(self) -> &'a AtomicU64 {
         &self.0[0]
     }
@@ -162,29 +168,29 @@ impl<'a, const VALUE: usize> Slot<'a, VALUE> {
         &self.0[1]
     }
 
-    #[inline]
+    #[inline(always)]
     fn value_words(self) -> &'a [AtomicU64] {
         &self.0[2..2 + VALUE]
     }
 
-    #[inline]
+    #[inline(always)]
     fn key_words(self) -> &'a [AtomicU64] {
         &self.0[2 + VALUE..]
     }
 
-    #[inline]
+    #[inline(always)]
     fn holds(self, key: &[u64]) -> bool {
         self.key_words().iter().zip(key).all(|(word, &wanted)| word.load(Relaxed) == wanted)
     }
 
-    #[inline]
+    #[inline(always)]
     fn value(self) -> [u64; VALUE] {
         load(self.value_words())
     }
 
     /// Copies, then validates. Loads are relaxed and fenced because the mapping may be read-only.
     #[inline(always)]
-    fn read<T>(self, copy: impl Fn(Self) -> T) -> Option<T> {
+    fn read<T>(self, mut copy: impl FnMut(Self) -> T) -> Option<T> {
         for _ in 0..ATTEMPTS {
             let before = self.sequence().load(Relaxed);
             fence(Acquire);
@@ -208,7 +214,7 @@ impl<'a, const VALUE: usize> Slot<'a, VALUE> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn load<const N: usize>(words: &[AtomicU64]) -> [u64; N] {
     let words = &words[..N];
     std::array::from_fn(|n| words[n].load(Relaxed))
@@ -220,8 +226,19 @@ fn store(words: &[AtomicU64], values: &[u64]) {
     }
 }
 
-/// The same in every process and release, as a shared table needs.
-#[inline]
-pub fn hash(words: &[u64]) -> u64 {
-    rapidhash::v3::rapidhash_v3_nano_inline::<true, false>(words.as_bytes(), &rapidhash::v3::DEFAULT_RAPID_SECRETS)
+/// One wide multiplication for each two words, none waiting for another. A general hash of the
+/// bytes took a tenth of a hit.
+#[inline(always)]
+fn hash(key: &[u64]) -> u64 {
+    let (mut hash, mut salt) = (0u64, 0x9e37_79b9_7f4a_7c15u64);
+    let mut mix = |[a, b]: [u64; 2]| {
+        let product = u128::from(a ^ salt) * u128::from(b ^ salt.rotate_left(29));
+        // The rotation also keeps this from being vectorised, which would stall on a key just written.
+        hash = hash.rotate_left(7) ^ (product >> 64) as u64 ^ product as u64;
+        salt = salt.wrapping_add(0xc2b2_ae3d_27d4_eb4f);
+    };
+    let (pairs, odd) = key.as_chunks();
+    pairs.iter().copied().for_each(&mut mix);
+    odd.iter().for_each(|&word| mix([word, 0]));
+    hash
 }

@@ -19,25 +19,36 @@ pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
     hints: *const AddrInfo,
     result: *mut *mut AddrInfo,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    let Some((request, result)) = (unsafe { read_request(node, service, hints).zip(result.as_mut()) }) else {
-        return fail(libc::EINVAL);
-    };
     let hit = caught(|| {
+        // SAFETY: the caller's promise.
+        let (request, result) = unsafe { (read_request(node, service, hints)?, result.as_mut()?) };
         let resolver = RESOLVER.get().filter(|_| !request.has(flag::SA | flag::ROUTE_ONLY))?;
-        let answer = resolver.cached(&request)?;
-        log::debug!("getaddrinfo {request}: from cache");
-        Some(deliver(resolver, &request, &answer, result))
+        Some(deliver(resolver, &request, resolver.cached(&request, &mut Answer::default())?, result))
     });
-    hit.or_else(|| miss(&request, result)).unwrap_or_else(|| {
-        // SAFETY: the caller's arguments, unchanged.
-        unsafe { (stock_or_fail!().rdma_getaddrinfo)(node, service, hints, result) }
-    })
+    // SAFETY: the caller's promise.
+    hit.unwrap_or_else(|| unsafe { after_miss(node, service, hints, result) })
+}
+
+/// Reads the arguments again, which leaves the hit free to keep them in registers.
+#[cold]
+#[inline(never)]
+unsafe fn after_miss(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const AddrInfo,
+    result: *mut *mut AddrInfo,
+) -> c_int {
+    // SAFETY: these are `rdma_getaddrinfo`'s arguments.
+    unsafe {
+        let Some((request, place)) = read_request(node, service, hints).zip(result.as_mut()) else {
+            return fail(libc::EINVAL);
+        };
+        resolve(&request, place).unwrap_or_else(|| (stock_or_fail!().rdma_getaddrinfo)(node, service, hints, result))
+    }
 }
 
 /// `None` leaves the call to librdmacm: it has no device, or knows `RAI_SA`, or we failed.
-#[inline(never)]
-fn miss(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
+fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
     if request.has(flag::SA) || request.has(flag::ROUTE_ONLY) && !request.is_hints_only() {
         return None;
     }
@@ -68,7 +79,7 @@ fn miss(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn deliver(resolver: &Resolver, request: &Request, answer: &Answer, result: &mut *mut AddrInfo) -> c_int {
     match list::build(request, answer, resolver.settings.af_ib_first) {
         Some(list) => {
@@ -83,7 +94,7 @@ fn deliver(resolver: &Resolver, request: &Request, answer: &Answer, result: &mut
 ///
 /// # Safety
 /// Each argument is null or valid for `'a`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn read_request<'a>(
     node: *const c_char,
     service: *const c_char,

@@ -4,9 +4,9 @@
 use std::net::IpAddr;
 use std::ptr;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
-use super::abi::AddrInfo;
+use super::abi::{AddrInfo, bytes};
 use crate::fabric::{AF_IB, PathData, PathRecord, PortSpace, SockAddr};
 use crate::resolve::{Answer, Request, flag};
 
@@ -33,12 +33,13 @@ struct Entry<'a> {
     head: AddrInfo,
     source: &'a [u8],
     destination: &'a [u8],
-    route: &'a [u8],
-    connect: &'a [u8],
+    /// With its mark.
+    route: Option<(&'a PathRecord, u32)>,
+    connect: Option<[u8; 36]>,
 }
 
 /// `None` if memory ran out.
-#[inline]
+#[inline(always)]
 pub fn build(request: &Request, answer: &Answer, af_ib_first: bool) -> Option<*mut AddrInfo> {
     let (hints, name) = (&request.hints, &answer.name);
     let head = AddrInfo { qp_type: name.qp_type, port_space: name.port_space, ..AddrInfo::EMPTY };
@@ -49,81 +50,98 @@ pub fn build(request: &Request, answer: &Answer, af_ib_first: bool) -> Option<*m
     } else {
         (0, name.address.family(), hints.source, name.address.bytes())
     };
-    let entry = Entry { head: AddrInfo { flags, family, ..head }, source, destination, route: &[], connect: &[] };
-    let Some(record) = answer.route() else { return entry.allocate() };
-
     let source_added = source.is_empty() && answer.source.is_set();
-    let route = PathData { reserved: MARK | u32::from(source_added), ..PathData::new(*record) };
-    let entry =
-        Entry { source: if source_added { answer.source.bytes() } else { source }, route: route.as_bytes(), ..entry };
-    let list = entry.allocate()?;
-    Some(if af_ib_first { entry.with_af_ib_before(list, record, &answer.source).unwrap_or(list) } else { list })
+    let route = answer.route().map(|record| (record, MARK | u32::from(source_added)));
+    let source = if source_added { answer.source.bytes() } else { source };
+    let head = AddrInfo { flags, family, ..head };
+    let list = Entry { head, source, destination, route, connect: None }.allocate()?;
+    // SAFETY: the list has just been made.
+    Some(if af_ib_first { unsafe { with_af_ib_first(list) }.unwrap_or(list) } else { list })
+}
+
+/// A new block, or null. The value is made in place.
+#[inline(always)]
+fn boxed<T>(value: impl FnOnce() -> T) -> *mut u8 {
+    // SAFETY: the block, if there is one, is large and aligned enough for any of our types.
+    unsafe {
+        let block = libc::malloc(size_of::<T>()).cast::<T>();
+        if !block.is_null() {
+            block.write(value());
+        }
+        block.cast()
+    }
+}
+
+#[inline(always)]
+fn boxed_address(bytes: &[u8]) -> *mut u8 {
+    if let Ok(ipv4) = <&[u8; size_of::<libc::sockaddr_in>()]>::try_from(bytes) {
+        return boxed(|| *ipv4);
+    }
+    // SAFETY: the block, if there is one, is as long as `bytes`.
+    unsafe {
+        let block = if bytes.is_empty() { ptr::null_mut() } else { libc::malloc(bytes.len()).cast::<u8>() };
+        if !block.is_null() {
+            block.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+        block
+    }
 }
 
 impl Entry<'_> {
-    #[inline]
-    fn allocate(&self) -> Option<*mut AddrInfo> {
-        let mut complete = true;
-        let mut copy = |bytes: &[u8]| {
-            if bytes.is_empty() {
-                return ptr::null_mut();
-            }
-            // SAFETY: the block, if there is one, is as long as `bytes`.
-            unsafe {
-                let block = libc::malloc(bytes.len()).cast::<u8>();
-                if block.is_null() {
-                    complete = false;
-                } else {
-                    block.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-                }
-                block
-            }
-        };
-        let mut info = AddrInfo {
-            source_length: self.source.len() as u32,
-            destination_length: self.destination.len() as u32,
-            source: copy(self.source),
-            destination: copy(self.destination),
-            route_length: self.route.len(),
-            route: copy(self.route),
-            connect_length: self.connect.len(),
-            connect: copy(self.connect),
+    #[inline(always)]
+    fn allocate(self) -> Option<*mut AddrInfo> {
+        let (connect, connect_length) = self.connect.map_or((ptr::null_mut(), 0), |data| (boxed(|| data), data.len()));
+        let (source, source_length) = (boxed_address(self.source), self.source.len() as u32);
+        let (destination, destination_length) = (boxed_address(self.destination), self.destination.len() as u32);
+        let boxed_route =
+            |(record, reserved): (&PathRecord, u32)| boxed(|| PathData { reserved, ..PathData::new(*record) });
+        let (route, route_length) =
+            self.route.map_or((ptr::null_mut(), 0), |route| (boxed_route(route), size_of::<PathData>()));
+        let failed = route.is_null() && route_length != 0
+            || connect.is_null() && connect_length != 0
+            || source.is_null() && source_length != 0
+            || destination.is_null() && destination_length != 0;
+        let info = AddrInfo {
+            source_length,
+            destination_length,
+            source,
+            destination,
+            route_length,
+            route,
+            connect_length,
+            connect,
             ..self.head
         };
-        // SAFETY: the node, if there is one, has room for `info`, whose members are null or new blocks.
-        unsafe {
-            let node = if complete { libc::malloc(size_of::<AddrInfo>()).cast::<AddrInfo>() } else { ptr::null_mut() };
-            if node.is_null() {
-                free_members(&mut info);
-                return None;
-            }
-            node.write(info);
-            Some(node)
+        let node = if failed { ptr::null_mut() } else { boxed(|| info) };
+        if node.is_null() {
+            // SAFETY: each is null or a block that was made above.
+            [route, connect, source, destination].into_iter().for_each(|block| unsafe { free_block(block) });
+            return None;
         }
+        Some(node.cast())
     }
+}
 
-    /// The entry that librdmacm puts first when ibacm has answered: the same connection by GIDs.
-    #[cold]
-    fn with_af_ib_before(&self, next: *mut AddrInfo, record: &PathRecord, chosen: &SockAddr) -> Option<*mut AddrInfo> {
-        let destination = SockAddr::read(self.destination)?;
-        let connect = connect_header(chosen.ip()?, destination.ip()?);
-        let end = |gid, port| {
-            let space = if self.head.port_space == PortSpace::UNSET { PortSpace::TCP } else { self.head.port_space };
-            SockAddr::ib(gid, record.pkey).with_flow(record.flow_label()).with_port_in(space, port)
-        };
-        let source = end(record.sgid, SockAddr::read(self.source)?.port());
-        let destination = end(record.dgid, destination.port());
-        let route = PathData { reserved: MARK, ..PathData::new(*record) };
-        let head = AddrInfo { family: AF_IB, next, ..self.head };
-        Entry {
-            head,
-            source: source.bytes(),
-            destination: destination.bytes(),
-            route: route.as_bytes(),
-            connect: &connect,
-        }
-        .allocate()
-    }
+/// Adds the entry that librdmacm puts first when ibacm has answered: the same connection by GIDs.
+///
+/// # Safety
+/// `next` must be an entry that `build` made.
+#[cold]
+unsafe fn with_af_ib_first(next: *mut AddrInfo) -> Option<*mut AddrInfo> {
+    // SAFETY: the caller's promise.
+    let (ip, source, destination, route) = unsafe {
+        let ip = *next;
+        let address = |start: *mut u8, length: u32| SockAddr::read(bytes(start, length as usize)?);
+        let route = PathData::read_from_bytes(bytes(ip.route, ip.route_length)?).ok()?;
+        (ip, address(ip.source, ip.source_length)?, address(ip.destination, ip.destination_length)?, route)
+    };
+    let connect = Some(connect_header(source.ip()?, destination.ip()?));
+    let PathRecord { sgid, dgid, pkey, .. } = route.record;
+    let space = if ip.port_space == PortSpace::UNSET { PortSpace::TCP } else { ip.port_space };
+    let end = |gid, port| SockAddr::ib(gid, pkey).with_flow(route.record.flow_label()).with_port_in(space, port);
+    let (source, destination) = (end(sgid, source.port()), end(dgid, destination.port()));
+    let (head, route) = (AddrInfo { family: AF_IB, next, ..ip }, Some((&route.record, MARK)));
+    Entry { head, source: source.bytes(), destination: destination.bytes(), route, connect }.allocate()
 }
 
 /// The private data that lets a connection by GID reach a listener on an IP address.
@@ -146,21 +164,24 @@ pub unsafe fn free(mut list: *mut AddrInfo) {
     while !list.is_null() {
         // SAFETY: the caller's promise.
         unsafe {
-            let next = (*list).next;
-            free_members(&mut *list);
+            let info = &*list;
+            free_block(info.connect);
+            free_block(info.route);
+            free_block(info.source_name.cast());
+            free_block(info.destination_name.cast());
+            free_block(info.source);
+            free_block(info.destination);
+            let next = info.next;
             libc::free(list.cast());
             list = next;
         }
     }
 }
 
-#[inline]
-unsafe fn free_members(info: &mut AddrInfo) {
-    let names = [info.source_name, info.destination_name].map(<*mut _>::cast);
-    for member in [info.connect, info.route, names[0], names[1], info.source, info.destination] {
-        if !member.is_null() {
-            // SAFETY: as for `free`.
-            unsafe { libc::free(member.cast()) };
-        }
+#[inline(always)]
+unsafe fn free_block(block: *mut u8) {
+    if !block.is_null() {
+        // SAFETY: the caller passes only a `malloc` block that is no longer used.
+        unsafe { libc::free(block.cast()) };
     }
 }

@@ -31,7 +31,7 @@ static RESOLVER: PerProcess<Resolver> = PerProcess::new();
 
 /// Runs our part of a call that makes no system call but a raw one. `None`, also for a panic, means
 /// that the caller carries on as stock would.
-#[inline]
+#[inline(always)]
 fn caught<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).ok().flatten()
 }
@@ -67,6 +67,8 @@ fn start() -> Option<Resolver> {
     if !HOOKED.swap(true, Relaxed) {
         // The default hook writes to the host's stderr.
         panic::set_hook(Box::new(|panic| log::error!("internal error, so librdmacm answers: {panic}")));
+        // SAFETY: the handler is a plain function, and the library is never unloaded.
+        unsafe { libc::atexit(publish_hits) };
     }
     let (settings, problems) = Settings::load();
     logging::start(&settings.log, log::LevelFilter::Debug);
@@ -76,6 +78,10 @@ fn start() -> Option<Resolver> {
         return None;
     }
     Resolver::new(settings).inspect_err(|error| log::error!("cannot start, so librdmacm answers: {error}")).ok()
+}
+
+extern "C" fn publish_hits() {
+    notify(Resolver::publish_hits);
 }
 
 fn errno() -> c_int {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::tally::Hit;
 use super::{Answer, Found, Name, Request, Resolver, Source, Target, flag};
 use crate::cache::counters::Counter;
 use crate::clock::Moment;
@@ -26,12 +27,12 @@ enum Routing {
 impl Resolver {
     /// The hit.
     #[inline(always)]
-    pub fn cached(&self, request: &Request) -> Option<Answer> {
-        let answer = self.answers.get(request)?;
+    pub fn cached<'a>(&self, request: &Request, room: &'a mut Answer) -> Option<&'a Answer> {
+        let answer = self.answers.get(request, room)?;
         if answer.epoch != self.freshness.epoch() || Moment::coarse() >= answer.good_until {
             return None;
         }
-        self.count(Counter::AddrinfoHits);
+        self.count_hit(Hit::Addrinfo);
         Some(answer)
     }
 
@@ -43,7 +44,7 @@ impl Resolver {
         let is_fresh = |name: &Name| {
             name.asked_at > self.freshness.addresses_changed() && Moment::coarse() < name.asked_at + self.settings.ttl
         };
-        let cached = self.answers.get(request).map(|answer| answer.name).filter(is_fresh);
+        let cached = self.answers.get(request, &mut Answer::default()).map(|answer| answer.name).filter(is_fresh);
         cached.map(|name| (name, Source::Cache)).or_else(|| Some((self.name_from_file(request)?, Source::HostsFile)))
     }
 
@@ -82,7 +83,11 @@ impl Resolver {
         if let (Routing::Unknown, Some(target)) = (&routing, target) {
             routing = self.look_up_routing(&target, !request.has(flag::NO_ROUTE | flag::NUMERIC_HOST));
         }
-        self.count(if hit { Counter::AddrinfoHits } else { Counter::AddrinfoMisses });
+        if hit {
+            self.count_hit(Hit::Addrinfo)
+        } else {
+            self.count(Counter::AddrinfoMisses)
+        }
 
         let mut answer = Answer::without_route(name);
         let route_good_until = match routing {
@@ -100,7 +105,8 @@ impl Resolver {
                 Moment::PAST
             }
         };
-        if name.asked_at > self.freshness.addresses_changed() {
+        // With the log on, every call comes this way and says who answered it.
+        if name.asked_at > self.freshness.addresses_changed() && !log::log_enabled!(log::Level::Debug) {
             (answer.epoch, answer.good_until) = (epoch, route_good_until.min(name.asked_at + self.settings.ttl));
         }
         self.answers.put(request, answer);

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::io;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute, transmute_mut};
 
 use super::namespace::Namespace;
 use super::{Name, Request, flag};
@@ -44,70 +44,73 @@ impl Answers {
     }
 
     #[inline(always)]
-    pub fn get(&self, request: &Request) -> Option<Answer> {
-        let mut key = Key::default();
-        self.0.table().get(key.fill(request)?).map(|words| transmute!(words))
+    pub fn get<'a>(&self, request: &Request, room: &'a mut Answer) -> Option<&'a Answer> {
+        self.0.table().get_into(key(request, &mut [0; KEY_WORDS])?, transmute_mut!(room)).then_some(room)
     }
 
     pub fn put(&self, request: &Request, answer: Answer) {
-        if let Some(key) = Key::default().fill(request) {
+        if let Some(key) = key(request, &mut [0; KEY_WORDS]) {
             self.0.table().put(key, &transmute!(answer));
         }
     }
 }
 
-#[derive(Default)]
-struct Key {
-    words: [u64; KEY_WORDS],
-    /// How many words the parts take, after the two that describe them.
-    used: usize,
-    lengths: u64,
+/// `None` for a request that is too long, or too odd, to cache. The first word has each part's length, so that
+/// no key is a prefix of another.
+#[inline(always)]
+fn key<'a>(request: &Request, words: &'a mut [u64; KEY_WORDS]) -> Option<&'a [u64]> {
+    let (hints, namespace) = (&request.hints, Namespace::current());
+    let (first, second) = if request.is_hints_only() {
+        (SockAddr::significant(hints.destination), hints.route)
+    } else {
+        (
+            request.node.map_or(&[][..], CStr::to_bytes_with_nul),
+            request.service.map_or(&[][..], CStr::to_bytes_with_nul),
+        )
+    };
+    let mut end = append(words, 1, first)?;
+    end = append(words, end, second)?;
+    let mut shape = (first.len() << 8 | second.len()) as u64;
+    if !hints.source.is_empty() {
+        let source = SockAddr::significant(hints.source);
+        end = append(words, end, source)?;
+        shape |= (source.len() as u64 + 1) << 16;
+    }
+    if namespace != Namespace::default() {
+        end = append(words, end, namespace.0.as_bytes())?;
+        shape |= 1 << 24;
+    }
+    let flags = (hints.flags & (flag::PASSIVE | flag::NUMERIC_HOST | flag::FAMILY)) as u64;
+    shape |= u64::from(hints.given) << 25 | u64::from(request.is_hints_only()) << 26 | flags << 28;
+    let [family, qp_type] = [hints.family, hints.qp_type].map(|value| u64::from(value as u32));
+    let space = u64::from(hints.port_space.0);
+    if (family | qp_type) >> 8 | space >> 16 != 0 {
+        return None;
+    }
+    words[0] = space << 48 | qp_type << 40 | family << 32 | shape;
+    words.get(..end)
 }
 
-impl Key {
-    /// Stores whole words: reading a word that was stored in pieces would stall the CPU.
-    #[inline(always)]
-    fn add(&mut self, part: &[u8]) -> Option<()> {
-        self.lengths = self.lengths << 8 | part.len() as u64;
-        let (whole, rest) = part.as_chunks::<8>();
-        for &word in whole {
-            self.push(u64::from_ne_bytes(word))?;
+/// Returns where the part ends. It stores whole words, since reading one that was stored in pieces
+/// stalls the CPU. The last may repeat bytes, but holds every one that is left.
+#[inline(always)]
+fn append(words: &mut [u64; KEY_WORDS], mut at: usize, part: &[u8]) -> Option<usize> {
+    let last = if let Some(&last) = part.last_chunk::<8>() {
+        let mut rest = part;
+        while let Some((&word, after @ [_, ..])) = rest.split_first_chunk::<8>() {
+            *words.get_mut(at)? = u64::from_ne_bytes(word);
+            (at, rest) = (at + 1, after);
         }
-        let last = match (rest.first_chunk::<4>(), rest.last_chunk::<4>(), rest) {
-            (Some(&first), Some(&last), _) => {
-                u64::from(u32::from_ne_bytes(first)) << 32 | u64::from(u32::from_ne_bytes(last))
-            }
-            (_, _, []) => return Some(()),
-            _ => u64::from(rest[0]) << 16 | u64::from(rest[rest.len() / 2]) << 8 | u64::from(rest[rest.len() - 1]),
-        };
-        self.push(last)
-    }
-
-    #[inline(always)]
-    fn push(&mut self, word: u64) -> Option<()> {
-        *self.words.get_mut(2 + self.used)? = word;
-        self.used += 1;
-        Some(())
-    }
-
-    /// `None` for a request that is too long to cache. The lengths come first, so that no key is a
-    /// prefix of another.
-    #[inline(always)]
-    fn fill(&mut self, request: &Request) -> Option<&[u64]> {
-        let (hints, namespace) = (&request.hints, Namespace::current());
-        self.add(request.node.map_or(&[], CStr::to_bytes_with_nul))?;
-        self.add(request.service.map_or(&[], CStr::to_bytes_with_nul))?;
-        self.add(SockAddr::significant(hints.source))?;
-        self.add(SockAddr::significant(hints.destination))?;
-        self.add(hints.route)?;
-        self.add(if namespace == Namespace::default() { &[] } else { namespace.0.as_bytes() })?;
-        let flags = hints.flags & (flag::PASSIVE | flag::NUMERIC_HOST | flag::FAMILY);
-        let shape = [hints.given, hints.source.is_empty(), hints.destination.is_empty()];
-        let shape = shape.into_iter().fold(flags as u64, |bits, bit| bits << 1 | u64::from(bit));
-        self.words[0] = self.lengths << 16 | shape << 8 | u64::from(u8::try_from(hints.family).ok()?);
-        self.words[1] = u64::from(hints.qp_type as u32) << 32 | u64::from(hints.port_space.0);
-        self.words.get(..2 + self.used)
-    }
+        u64::from_ne_bytes(last)
+    } else if let (Some(&first), Some(&last)) = (part.first_chunk::<4>(), part.last_chunk::<4>()) {
+        u64::from(u32::from_ne_bytes(first)) << 32 | u64::from(u32::from_ne_bytes(last))
+    } else if part.is_empty() {
+        return Some(at);
+    } else {
+        part.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))
+    };
+    *words.get_mut(at)? = last;
+    Some(at + 1)
 }
 
 #[cfg(test)]
@@ -130,7 +133,7 @@ mod tests {
         let mut keys = BTreeSet::new();
         for (node, service) in texts.iter().flat_map(|node| texts.iter().map(move |service| (node, service))) {
             let request = Request { node: node.as_deref(), service: service.as_deref(), hints: Hints::default() };
-            assert!(keys.insert(Key::default().fill(&request).unwrap().to_vec()), "{node:?} {service:?}");
+            assert!(keys.insert(key(&request, &mut [0; KEY_WORDS]).unwrap().to_vec()), "{node:?} {service:?}");
         }
     }
 }

@@ -170,6 +170,7 @@ impl Resolver {
         }
         if is_tick {
             shift.next_tick = began + TICK;
+            self.publish_hits();
             self.follow_change_of_user(&mut work.files);
             if self.freshness.take_used() || !work.lookups.is_empty() || work.waiting.holds_any() {
                 shift.last_used = began;

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use super::ids::{Record, Stage};
 use super::paths::{Next, Turn};
+use super::tally::Hit;
 use super::{Found, Resolver, Target, VerbsPort};
 use crate::cache::counters::Counter;
 use crate::clock::Moment;
@@ -83,7 +84,7 @@ impl Resolver {
     }
 
     fn inject(&self, connection: &Connection, found: &Found) -> io::Result<()> {
-        self.count(Counter::RouteHits);
+        self.count_hit(Hit::Route);
         log::debug!("route to {}: from {}", connection.destination, found.source);
         // Once the event is queued, another thread may destroy the id.
         self.ids.set_stage(connection.id, Stage::Routed);

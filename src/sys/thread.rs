@@ -139,3 +139,10 @@ pub fn cpu() -> usize {
     // SAFETY: no preconditions.
     unsafe { libc::sched_getcpu() as usize }
 }
+
+/// A non-zero number that no other live thread has.
+#[inline(always)]
+pub fn current() -> u64 {
+    // SAFETY: no preconditions.
+    unsafe { libc::pthread_self() as u64 }
+}

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
+use rdmaresolve::cache::counters::Counter;
+use rdmaresolve::cache::files::Location;
 use rdmaresolve::clock::Moment;
 use rdmaresolve::text_file;
 use serde_json::json;
@@ -70,7 +72,7 @@ impl Warm {
         bar.finish_and_clear();
 
         let (resolved, took) = (hosts.len() - failures.len(), Moment::now().since(began));
-        let queries = resolver.counters().total(rdmaresolve::cache::counters::Counter::SaQueries);
+        let queries = resolver.counters().total(Counter::SaQueries);
         if self.json {
             let failed: Vec<_> = failures.iter().map(|(host, error)| json!({ "host": host, "error": error })).collect();
             let report =
@@ -80,7 +82,7 @@ impl Warm {
             failures.iter().for_each(|(host, error)| complain(format_args!("{}: {error}", host.escape_debug())));
             writeln!(out, "{resolved} of {} hosts resolved in {}, with {queries} SA queries", hosts.len(), time(took))?;
         }
-        let table = rdmaresolve::cache::files::Location::user(&resolver.settings.table_dir);
+        let table = Location::user(&resolver.settings.table_dir);
         if let (1.., Err(cause)) = (resolved, table.map()) {
             bail!("nothing was kept, since {} cannot be used: {cause}", table.path().display());
         }
