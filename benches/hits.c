@@ -25,7 +25,7 @@
 #include <unistd.h>
 
 #define PEERS 10000
-#define SLICE_NS 20e6
+#define SLICE_NS 10e6
 
 /* ---- All that the libraries need of a device: a list with one entry, and a context with no events. */
 
@@ -278,9 +278,9 @@ static void one_round(void)
 	const struct contender *all[] = { &floor_of_all, &ours, &stock };
 	const char *rows[] = { "name", "address", "hints" };
 
-	for (int n = ours.resolve ? 0 : 2; n < 3; n++)
-		for (enum form form = BY_NAME; form <= BY_HINTS; form++)
-			report(rows[form], all[n], time_hits(all[n], form, 1));
+	for (int turn = 0; turn < 15; turn++)
+		for (int n = ours.resolve ? 0 : 2; n < 3; n++)
+			report(rows[turn % 3], all[n], time_hits(all[n], turn % 3, 1));
 	if (!ours.resolve)
 		return;
 	for (int n = 0; n < 3; n++) {

@@ -230,15 +230,13 @@ fn store(words: &[AtomicU64], values: &[u64]) {
 /// bytes took a tenth of a hit.
 #[inline(always)]
 fn hash(key: &[u64]) -> u64 {
-    let (mut hash, mut salt) = (0u64, 0x9e37_79b9_7f4a_7c15u64);
-    let mut mix = |[a, b]: [u64; 2]| {
-        let product = u128::from(a ^ salt) * u128::from(b ^ salt.rotate_left(29));
-        // The rotation also keeps this from being vectorised, which would stall on a key just written.
-        hash = hash.rotate_left(7) ^ (product >> 64) as u64 ^ product as u64;
-        salt = salt.wrapping_add(0xc2b2_ae3d_27d4_eb4f);
+    const SALT: u64 = 0x9e37_79b9_7f4a_7c15;
+    let fold = |a: u64, b: u64| {
+        let product = u128::from(a) * u128::from(b);
+        (product >> 64) as u64 ^ product as u64
     };
+    // The rotation also keeps this from being vectorised, which would stall on a key just written.
+    let mix = |hash: u64, [a, b]: [u64; 2]| hash.rotate_left(7) ^ fold(a ^ SALT, b ^ !SALT.rotate_left(29));
     let (pairs, odd) = key.as_chunks();
-    pairs.iter().copied().for_each(&mut mix);
-    odd.iter().for_each(|&word| mix([word, 0]));
-    hash
+    fold(pairs.iter().copied().fold(0, mix) ^ odd.first().copied().unwrap_or(0), SALT)
 }

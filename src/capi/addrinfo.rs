@@ -1,8 +1,9 @@
 //! `rdma_getaddrinfo` and `rdma_freeaddrinfo`.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::mem::offset_of;
 
-use super::abi::{AddrInfo, bytes};
+use super::abi::{AddrInfo, CmId, bytes};
 use super::stock::stock_or_fail;
 use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
 use crate::clock::Moment;
@@ -40,6 +41,10 @@ unsafe fn after_miss(
 ) -> c_int {
     // SAFETY: these are `rdma_getaddrinfo`'s arguments.
     unsafe {
+        // librdmacm is asking for ibacm's path to an id that we passed on. Failing sends it to the kernel.
+        if hints.as_ref().is_some_and(is_from_resolve_route) && RESOLVER.get().is_some() {
+            return fail(libc::ENODATA);
+        }
         let Some((request, place)) = read_request(node, service, hints).zip(result.as_mut()) else {
             return fail(libc::EINVAL);
         };
@@ -47,20 +52,21 @@ unsafe fn after_miss(
     }
 }
 
+/// Its hints have a private flag, and point into the id.
+fn is_from_resolve_route(hints: &AddrInfo) -> bool {
+    let gap = offset_of!(CmId, destination) - offset_of!(CmId, source);
+    hints.flags == flag::ROUTE_ONLY && hints.destination == hints.source.wrapping_add(gap)
+}
+
 /// `None` leaves the call to librdmacm: it has no device, or knows `RAI_SA`, or we failed.
 fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
-    if request.has(flag::SA) || request.has(flag::ROUTE_ONLY) && !request.is_hints_only() {
+    if request.has(flag::SA | flag::ROUTE_ONLY) {
         return None;
     }
     let (resolver, known) = guarded(|| {
         let resolver = resolver().filter(|_| super::stock::stock().is_some_and(|stock| stock.is_ready()))?;
         Some((resolver, resolver.known_name(request)))
     })?;
-    if request.has(flag::ROUTE_ONLY) {
-        // librdmacm is routing an id that we passed on, so its ToS is unknown or its port has no SA.
-        return caught(|| Some(deliver(resolver, request, &Answer::without_route(known?.0), result)));
-    }
-
     let named = known.map(Ok).or_else(|| {
         let asked_at = Moment::now();
         let found = nss::look_up(request.node, request.service, request.nss_hints());

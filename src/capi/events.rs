@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use super::abi::{Channel, CmEvent, CmId};
 use super::stock::stock_or_fail;
-use super::{errno, notify};
+use super::{RESOLVER, errno, notify};
 use crate::fabric::ucma::event;
 
 /// # Safety
@@ -27,7 +27,7 @@ unsafe fn observe(event: &CmEvent) {
     const CONSUMER_REJECT: c_int = 28;
     let id = event.id;
     match event.kind {
-        event::ROUTE_RESOLVED | event::ROUTE_ERROR => {
+        event::ROUTE_RESOLVED | event::ROUTE_ERROR if RESOLVER.get().is_some_and(|r| r.is_waiting(id.addr())) => {
             // SAFETY: the id is live, and so is its path if it has one.
             let path = unsafe { (*id).path.as_ref() }.filter(|_| event.kind == event::ROUTE_RESOLVED);
             notify(|resolver| resolver.route_ended(id.addr(), path.map(|path| path.record())));

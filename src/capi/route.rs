@@ -11,7 +11,7 @@ use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, caught, error_number, fail, guarded, notify, resolver};
 use crate::fabric::ucma::{OPTION_PATH, OPTION_TOS, event};
 use crate::fabric::{Gid, SockAddr};
-use crate::resolve::{Connection, VerbsPort};
+use crate::resolve::{Cached, Connection, VerbsPort};
 
 /// What librdmacm allows for a route where the caller names no timeout.
 pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
@@ -40,9 +40,10 @@ unsafe fn start_route(stock: &Stock, id: *const CmId, timeout_ms: c_int) -> Opti
     let existing = RESOLVER.get()?;
     // SAFETY: the caller's promise.
     let connection = unsafe { connection(stock, id) }?;
-    match caught(|| Some(existing.cached_route(&connection)?.map(error_number))) {
-        Some(settled) => settled,
-        None => guarded(|| resolver()?.resolve_route(&connection, timeout).map(error_number)),
+    match caught(|| Some(existing.cached_route(&connection)))? {
+        Cached::Injected(result) => Some(error_number(result)),
+        Cached::NotOurs => None,
+        Cached::Miss => guarded(|| resolver()?.resolve_route(&connection, timeout).map(error_number)),
     }
 }
 

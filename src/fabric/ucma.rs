@@ -81,6 +81,7 @@ pub struct Event {
 }
 
 /// Sends a command whose fields hold no address other than of memory that outlives this call.
+#[inline]
 fn send(channel: RawFd, command: Command, fields: &[&[u8]], reply_length: usize) -> io::Result<()> {
     let mut message = [0; 288];
     let mut length = 8;
@@ -156,7 +157,7 @@ impl Id {
         ask(self.channel, Command::Query, &[], [self.handle, query as u32].as_bytes())
     }
 
-    /// The source address that the kernel chose. It also shows that this thread may use the id.
+    /// The source address that the kernel chose.
     pub fn source(self) -> io::Result<SockAddr> {
         Ok(SockAddr::read(&self.query::<Addresses>(Query::Addresses)?.source).unwrap_or_default())
     }
@@ -167,6 +168,7 @@ impl Id {
         Ok(Endpoints { sgid: gid(&reply.source), dgid: gid(&reply.destination), pkey: reply.pkey })
     }
 
+    /// `ENODATA` if the id has no route yet.
     pub fn path(self) -> io::Result<PathRecord> {
         let reply: Paths = self.query(Query::Path)?;
         if reply.count[0] == 0 { Err(Errno::NODATA.into()) } else { Ok(reply.first.record) }

@@ -14,29 +14,20 @@ const PROBES: usize = 8;
 const RECORD_BITS: u32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// It has no route, and none is on its way.
-    Open,
-    /// It is in `Waiting`, or was until its event was queued.
-    Waiting,
-    Routed,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     pub tos: u8,
     pub synchronous: bool,
-    pub stage: Stage,
+    /// It is in `Waiting`, or was until its event was queued.
+    pub waiting: bool,
 }
 
 impl Record {
     fn pack(self, id: usize) -> u64 {
-        tag(id) | (self.stage as u64) << 9 | u64::from(self.synchronous) << 8 | u64::from(self.tos)
+        tag(id) | u64::from(self.waiting) << 9 | u64::from(self.synchronous) << 8 | u64::from(self.tos)
     }
 
     fn unpack(word: u64) -> Self {
-        let stage = [Stage::Open, Stage::Waiting, Stage::Routed, Stage::Routed][(word >> 9 & 3) as usize];
-        Self { tos: word as u8, synchronous: word >> 8 & 1 != 0, stage }
+        Self { tos: word as u8, synchronous: word >> 8 & 1 != 0, waiting: word >> 9 & 1 != 0 }
     }
 }
 
@@ -79,8 +70,8 @@ impl Ids {
         let _ = self.word(id).map(|word| word.fetch_update(AcqRel, Acquire, changed));
     }
 
-    pub fn set_stage(&self, id: usize, stage: Stage) {
-        self.update(id, |record| Record { stage, ..record });
+    pub fn set_waiting(&self, id: usize, waiting: bool) {
+        self.update(id, |record| Record { waiting, ..record });
     }
 
     pub fn remove(&self, id: usize) {
@@ -97,14 +88,14 @@ mod tests {
     #[test]
     fn an_id_with_no_room_is_unknown_and_disturbs_no_other() {
         let (ids, base) = (Ids::new().unwrap(), 0x7f12_3456_0000);
-        let record = |n: usize| Record { tos: n as u8, synchronous: n < 4, stage: Stage::Open };
+        let record = |n: usize| Record { tos: n as u8, synchronous: n < 4, waiting: false };
         (0..=PROBES).for_each(|n| ids.insert(base + 16 * n, record(n)));
-        ids.set_stage(base + 16 * PROBES, Stage::Routed);
+        ids.set_waiting(base + 16 * PROBES, true);
         assert_eq!(ids.get(base + 16 * PROBES), None);
         assert!((0..PROBES).all(|n| ids.get(base + 16 * n) == Some(record(n))));
 
         ids.remove(base);
-        ids.set_stage(base + 16, Stage::Waiting);
-        assert_eq!((ids.get(base), ids.get(base + 16)), (None, Some(Record { stage: Stage::Waiting, ..record(1) })));
+        ids.set_waiting(base + 16, true);
+        assert_eq!((ids.get(base), ids.get(base + 16)), (None, Some(Record { waiting: true, ..record(1) })));
     }
 }

@@ -30,7 +30,7 @@ pub use attachments::VerbsPort;
 pub use locations::{Location, Target};
 pub use paths::Found;
 pub use request::{Hints, Name, Request, flag, qp_type};
-pub use routes::Connection;
+pub use routes::{Cached, Connection};
 pub use ticket::{Failure, Ticket};
 
 use crate::cache::Kind;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::ids::{Record, Stage};
+use super::ids::Record;
 use super::paths::{Next, Turn};
 use super::tally::Hit;
 use super::{Found, Resolver, Target, VerbsPort};
@@ -38,24 +38,34 @@ impl Connection<'_> {
     }
 }
 
+pub enum Cached {
+    Injected(io::Result<()>),
+    /// The id is unknown to us, or its port has no SA.
+    NotOurs,
+    Miss,
+}
+
 impl Resolver {
-    /// The hit, or the knowledge that this id is not ours to route (`Some(None)`).
-    pub fn cached_route(&self, connection: &Connection) -> Option<Option<io::Result<()>>> {
-        let Some(record) = self.ids.get(connection.id).filter(|record| record.stage != Stage::Routed) else {
-            return Some(None);
-        };
+    /// The hit.
+    #[inline]
+    pub fn cached_route(&self, connection: &Connection) -> Cached {
+        let Some(record) = self.ids.get(connection.id) else { return Cached::NotOurs };
         let now = Moment::coarse();
-        let attachment = self.cached_attachment(Some(connection.port), &connection.ends, now)?;
-        let Some(key) = connection.key(record.tos, attachment) else { return Some(None) };
-        let found = self.cached_path(&key, now).filter(|_| record.stage == Stage::Open)?;
-        Some(Some(self.inject(connection, &found)))
+        let Some(attachment) = self.cached_attachment(Some(connection.port), &connection.ends, now) else {
+            return Cached::Miss;
+        };
+        let Some(key) = connection.key(record.tos, attachment) else { return Cached::NotOurs };
+        match self.cached_path(&key, now) {
+            Some(found) if !record.waiting => Cached::Injected(self.inject(connection, &found)),
+            _ => Cached::Miss,
+        }
     }
 
     /// Sees to it that the id gets exactly one event, without waiting. `None` leaves it to librdmacm.
     pub fn resolve_route(&'static self, connection: &Connection, timeout: Duration) -> Option<io::Result<()>> {
-        let Record { tos, stage, .. } = self.ids.get(connection.id)?;
+        let Record { tos, waiting, .. } = self.ids.get(connection.id)?;
         let mut work = self.work_with_verbs();
-        if stage != Stage::Open {
+        if waiting {
             return work.waiting.is_held(connection.id).then(|| Err(Errno::INVAL.into()));
         }
         let attachment = self.attachment(&mut work, Some(connection.port), &connection.ends);
@@ -72,7 +82,7 @@ impl Resolver {
             Next::Wait => None,
         };
         self.count(Counter::RouteMisses);
-        self.ids.set_stage(connection.id, Stage::Waiting);
+        self.ids.set_waiting(connection.id, true);
         if turn.is_none() && self.hold(&mut work, connection, tos, key, keyed_at, timeout) {
             log::debug!("route to {}: waiting for a query that is under way", connection.destination);
             return Some(Ok(()));
@@ -80,19 +90,17 @@ impl Resolver {
         log::debug!("route to {}: asking the SA", connection.destination);
         let turn = turn.unwrap_or(Turn::unclaimed(key, keyed_at));
         let asked = self.ask(&mut work.waiting, connection.id, connection.kernel, turn, timeout);
-        Some(asked.inspect_err(|_| self.ids.set_stage(connection.id, Stage::Open)))
+        Some(asked.inspect_err(|_| self.ids.set_waiting(connection.id, false)))
     }
 
     fn inject(&self, connection: &Connection, found: &Found) -> io::Result<()> {
         self.count_hit(Hit::Route);
         log::debug!("route to {}: from {}", connection.destination, found.source);
-        // Once the event is queued, another thread may destroy the id.
-        self.ids.set_stage(connection.id, Stage::Routed);
-        connection.kernel.set_path(&found.record).inspect_err(|_| self.ids.set_stage(connection.id, Stage::Open))
+        connection.kernel.set_path(&found.record)
     }
 
     pub fn id_created(&self, id: usize, synchronous: bool) {
-        self.ids.insert(id, Record { tos: 0, synchronous, stage: Stage::Open });
+        self.ids.insert(id, Record { tos: 0, synchronous, waiting: false });
     }
 
     pub fn is_synchronous(&self, id: usize) -> bool {
@@ -109,16 +117,14 @@ impl Resolver {
     }
 
     pub fn is_waiting(&self, id: usize) -> bool {
-        self.ids.get(id).is_some_and(|record| record.stage == Stage::Waiting)
+        self.ids.get(id).is_some_and(|record| record.waiting)
     }
 
-    /// The id's `ROUTE_RESOLVED` or `ROUTE_ERROR` has been fetched. The path is learned only if we
-    /// had the kernel ask for it.
+    /// A waiting id's `ROUTE_RESOLVED` or `ROUTE_ERROR` has been fetched. The path is learned only if
+    /// we had the kernel ask for it.
     pub fn route_ended(&self, id: usize, path: Option<PathRecord>) {
-        if self.is_waiting(id) {
-            self.stop_waiting(id, path);
-        }
-        self.ids.set_stage(id, if path.is_some() { Stage::Routed } else { Stage::Open });
+        self.stop_waiting(id, path);
+        self.ids.set_waiting(id, false);
     }
 
     /// Call before the id is destroyed. Nothing touches it afterwards.

@@ -103,10 +103,9 @@ impl Resolver {
         // A real-time thread that polls its channel would starve the helper. If this thread may use
         // both the id and the helper's channel, so may the helper.
         let kernel = connection.kernel;
-        let possible = timeout >= LEAST_TIMEOUT
-            && !is_real_time()
-            && kernel.source().is_ok()
-            && self.helper_has_our_credentials(work);
+        let has_no_route = kernel.path().is_err_and(|error| error.raw_os_error() == Some(libc::ENODATA));
+        let possible =
+            timeout >= LEAST_TIMEOUT && !is_real_time() && has_no_route && self.helper_has_our_credentials(work);
         let (true, Ok(channel_file)) = (possible, FileId::of(kernel.channel)) else { return false };
         let held = Held { kernel, channel_file, target: connection.target(tos), key, since, timeout, takeover: None };
         work.waiting.held.insert(connection.id, held);

@@ -1,6 +1,8 @@
 //! Our environment variables, noted once.
 
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use once_cell::race::OnceBox;
 
@@ -22,7 +24,15 @@ ctor::declarative::ctor! {
 /// Each `RDMARESOLVE_*` variable as a name without the prefix and a value. A set-uid program has none.
 pub fn variables() -> &'static [(String, String)] {
     static NOTED: OnceBox<Vec<(String, String)>> = OnceBox::new();
-    NOTED.get_or_init(|| Box::new(read()))
+    // With nothing to note, loading allocates nothing: a process's first `malloc` is slow.
+    static NONE: AtomicBool = AtomicBool::new(false);
+    if NOTED.get().is_none() && !NONE.load(Acquire) {
+        match read() {
+            found if found.is_empty() => NONE.store(true, Release),
+            found => drop(NOTED.set(Box::new(found))),
+        }
+    }
+    NOTED.get().map_or(&[], Vec::as_slice)
 }
 
 fn read() -> Vec<(String, String)> {
