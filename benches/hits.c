@@ -289,8 +289,10 @@ static void one_round(void)
 		if (all[n] != &stock)
 			report("processes", all[n], time_hits(all[n], BY_ADDRESS, 1) / time_accompanied(all[n], true, false));
 	}
+	printf("writer alone %.3f\n", time_hits(&ours, BY_ADDRESS, 1));
 	report("writer", &ours, time_accompanied(&ours, false, true));
 	report("spread", &ours, time_hits(&ours, BY_ADDRESS, PEERS));
+	printf("spread alone %.3f\n", time_hits(&ours, BY_ADDRESS, 1));
 	report("tail", &floor_of_all, percentile_999(&floor_of_all));
 	report("tail", &ours, percentile_999(&ours));
 }

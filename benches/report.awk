@@ -1,8 +1,15 @@
-# Turns sorted "ROW CONTENDER VALUE" samples into Markdown tables, and a chart in the file `chart`.
+# Turns "ROW CONTENDER VALUE" samples into Markdown tables, and a chart in the file `chart`.
 
 { samples[$1, $2, ++count[$1, $2]] = $3 }
 
-function quantile(row, who, q) { return samples[row, who, int(1.5 + q * (count[row, who] - 1))] }
+function quantile(row, who, q,    sorted, i, j) {
+    for (i = 1; i <= count[row, who]; i++) {
+        for (j = i; j > 1 && sorted[j - 1] > samples[row, who, i]; j--) sorted[j] = sorted[j - 1]
+        sorted[j] = samples[row, who, i]
+    }
+    return sorted[int(1.5 + q * (count[row, who] - 1))]
+}
+
 function median(row, who) { return quantile(row, who, 0.5) }
 function number(value) { return sprintf(value >= 100 || value == int(value) ? "%.0f" : value >= 10 ? "%.1f" : "%.2f", value) }
 
@@ -21,7 +28,12 @@ function target(title, value, bound, limit) {
     print "| " title " | " number(value) " | " bound " " limit " | " (met ? "met" : "**missed**") " |"
 }
 
-function ratio(row, a, b) { return median(row, a) / median(row, b) }
+# The median over the rounds, each compared within itself, so that drift cancels.
+function ratio(row, a, b,    i) {
+    count["ratio", a] = count[row, a]
+    for (i = 1; i <= count[row, a]; i++) samples["ratio", a, i] = samples[row, a, i] / samples[row, b, i]
+    return median("ratio", a)
+}
 
 function bar(y, label, value, colour) {
     width = 110 * log(value) / log(10)
@@ -56,6 +68,7 @@ END {
     measured("processes", "Speed kept beside a second process")
     measured("load", "Load time, us")
     measured("warm", "Lab: warm route, us")
+    measured("warm-beside-ibacm", "Lab: warm route while ibacm runs, us")
     measured("cold", "Lab: cold route, us")
     measured("roce", "Lab: RoCE route, us")
     measured("memory", "Lab: private memory after 1,000 peers, kB")
@@ -68,11 +81,11 @@ END {
     target("Hit by address / stock with no route", ratio("address", "ours", "stock"), "at most", 1)
     target("Two threads' scaling / the floor's", ratio("threads", "ours", "floor"), "at least", 0.95)
     target("Two processes' scaling / the floor's", ratio("processes", "ours", "floor"), "at least", 0.95)
-    target("10,000 peers / one", median("spread", "ours") / median("address", "ours"), "at most", 2)
-    target("Beside a writer / alone", median("writer", "ours") / median("address", "ours"), "at most", 1.5)
+    target("10,000 peers / one", ratio("spread", "ours", "alone"), "at most", 2)
+    target("Beside a writer / alone", ratio("writer", "ours", "alone"), "at most", 1.5)
     target("99.9th percentile, ns", median("tail", "ours"), "at most", 1000)
     target("Warm route: stock / ours", ratio("warm", "stock", "ours"), "at least", 8)
-    target("Warm route: ibacm / ours", ratio("warm", "ibacm", "ours"), "at least", 8)
+    target("Warm route: ibacm / ours", ratio("warm-beside-ibacm", "ibacm", "ours"), "at least", 8)
     target("Warm route / setting a known path", ratio("warm", "ours", "floor"), "at most", 1.15)
     target("Cold route / stock", ratio("cold", "ours", "stock"), "at most", 1.25)
     target("RoCE route / stock", ratio("roce", "ours", "stock"), "at most", 1.05)

@@ -1,73 +1,133 @@
 /*
  * routes CASE: microseconds from an asynchronous rdma_resolve_route to its event, in the lab.
  *
- *   warm     the median, for a peer that has been resolved before
- *   known    the same for setting a path that the program already has, which is the floor
+ * The emulated CPU's speed drifts, so the contenders take turns of 25 routes within one process:
+ * ours is opened from LIBRARY, not preloaded. STOCK names the other, by default "stock".
+ *
+ *   warm     the median for a peer that has been resolved before; the floor sets a path that it has
  *   roce     the same over RoCE
  *   cold     the mean over 1,000 new peers, with all of the library's set-up
- *   memory   private kilobytes after resolving 1,000 peers by both calls
+ *   memory   private kilobytes after resolving 1,000 peers by both calls; preload ours for this one
  */
 #include "../capi-tests/programs/common.h"
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 
 #define SAMPLES 1000
+#define TURN 25
 
-static struct rdma_event_channel *channel;
+struct contender {
+	const char *name;
+	typeof(&rdma_create_id) create_id;
+	typeof(&rdma_resolve_route) resolve_route;
+	typeof(&rdma_get_cm_event) get_event;
+	typeof(&rdma_destroy_id) destroy_id;
+	double samples[SAMPLES];
+};
+
+static int set_known_path(struct rdma_cm_id *id, int timeout_ms)
+{
+	static struct ibv_path_data path = { .flags = 0x2b, .path = { .dlid = 0x202, .pkey = 0xffff, .mtu = 0x85 } };
+
+	(void)timeout_ms;
+	return rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof(path));
+}
+
+enum { STOCK, OURS, FLOOR };
+
+static struct contender contenders[] = {
+	[STOCK] = { "stock", rdma_create_id, rdma_resolve_route, rdma_get_cm_event, rdma_destroy_id, { 0 } },
+	[OURS] = { .name = "ours" },
+	[FLOOR] = { "floor", rdma_create_id, set_known_path, rdma_get_cm_event, rdma_destroy_id, { 0 } },
+};
+
+static double time_route(const struct contender *who, struct rdma_event_channel *channel, struct sockaddr_storage peer)
+{
+	struct rdma_cm_event addressed, *event;
+	struct rdma_cm_id *id;
+	double began, took;
+
+	CHECK(!who->create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_resolve_addr(id, NULL, (void *)&peer, 2000));
+	CHECK(next_event(channel, -1, &addressed) == RDMA_CM_EVENT_ADDR_RESOLVED);
+	began = now_ms();
+	CHECK(!who->resolve_route(id, 20000) && !who->get_event(channel, &event));
+	took = now_ms() - began;
+	CHECK(event->event == RDMA_CM_EVENT_ROUTE_RESOLVED && !rdma_ack_cm_event(event) && !who->destroy_id(id));
+	return 1000 * took;
+}
 
 static int by_value(const void *a, const void *b)
 {
 	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static void print_median(struct sockaddr_storage peer, bool known)
+static double median(double *samples)
 {
-	struct ibv_path_data path = { .flags = 0x2b, .path = { .dlid = htons(2), .pkey = 0xffff, .mtu = 0x85 } };
-	static double samples[SAMPLES];
-	struct rdma_cm_event event;
-
-	for (int i = 0; i < SAMPLES; i++) {
-		struct rdma_cm_id *id = addressed_id(channel, NULL, &peer, RDMA_PS_TCP);
-		double began = now_ms();
-
-		CHECK(!(known ? rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof(path)) : rdma_resolve_route(id, 2000)));
-		CHECK(next_event(channel, -1, &event) == RDMA_CM_EVENT_ROUTE_RESOLVED);
-		samples[i] = 1000 * (now_ms() - began);
-		rdma_destroy_id(id);
-	}
 	qsort(samples, SAMPLES, sizeof(*samples), by_value);
-	printf("%.2f\n", samples[SAMPLES / 2]);
+	return samples[SAMPLES / 2];
+}
+
+static double mean(double *samples)
+{
+	double sum = 0;
+
+	for (int i = 0; i < SAMPLES; i++)
+		sum += samples[i];
+	return sum / SAMPLES;
+}
+
+static void race(int last, struct sockaddr_storage (*peer)(int sample), double (*summary)(double *samples))
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	void *library = dlopen(getenv("LIBRARY"), RTLD_NOW);
+
+	CHECK(channel && library);
+	contenders[STOCK].name = getenv("STOCK") ?: "stock";
+	contenders[OURS].create_id = dlsym(library, "rdma_create_id");
+	contenders[OURS].resolve_route = dlsym(library, "rdma_resolve_route");
+	contenders[OURS].get_event = dlsym(library, "rdma_get_cm_event");
+	contenders[OURS].destroy_id = dlsym(library, "rdma_destroy_id");
+	for (int first = 0; first < SAMPLES; first += TURN)
+		for (int who = 0; who <= last; who++)
+			for (int i = first; i < first + TURN; i++)
+				contenders[who].samples[i] = time_route(&contenders[who], channel, peer(i));
+	for (int who = 0; who <= last; who++)
+		printf("%s %.2f\n", contenders[who].name, summary(contenders[who].samples));
+}
+
+static struct sockaddr_storage one_peer(int sample)
+{
+	(void)sample;
+	return node_address(5, 1);
+}
+
+static struct sockaddr_storage new_peer(int sample)
+{
+	return node_address(4 + sample, 1);
+}
+
+static struct sockaddr_storage roce_peer(int sample)
+{
+	struct sockaddr_storage peer = one_peer(sample);
+
+	inet_aton("10.9.0.1", &((struct sockaddr_in *)&peer)->sin_addr);
+	return peer;
 }
 
 static void warm(void)
 {
-	print_median(node_address(5, 1), false);
-}
-
-static void known(void)
-{
-	print_median(node_address(5, 1), true);
+	race(FLOOR, one_peer, median);
 }
 
 static void roce(void)
 {
-	struct sockaddr_storage peer = node_address(0, 1);
-
-	inet_aton("10.9.0.1", &((struct sockaddr_in *)&peer)->sin_addr);
-	print_median(peer, false);
+	race(OURS, roce_peer, median);
 }
 
 static void cold(void)
 {
-	static struct rdma_cm_id *ids[SAMPLES];
-	double began;
-
-	for (int i = 0; i < SAMPLES; i++)
-		ids[i] = id_to_node(channel, 4 + i, 1);
-	began = now_ms();
-	for (int i = 0; i < SAMPLES; i++)
-		CHECK(!route(ids[i], 20000));
-	printf("%.2f\n", 1000 * (now_ms() - began) / SAMPLES);
+	race(OURS, new_peer, mean);
 }
 
 static void memory(void)
@@ -85,8 +145,7 @@ static void memory(void)
 
 int main(int argc, char **argv)
 {
-	static const struct test_case cases[] = { { "warm", warm }, { "known", known }, { "roce", roce }, { "cold", cold }, { "memory", memory } };
+	static const struct test_case cases[] = { { "warm", warm }, { "roce", roce }, { "cold", cold }, { "memory", memory } };
 
-	CHECK((channel = rdma_create_event_channel()));
 	return run_case(argc, argv, cases, COUNT(cases));
 }

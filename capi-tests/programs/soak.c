@@ -74,11 +74,20 @@ static void *resolve(void *seed_value)
 	return NULL;
 }
 
+struct usage {
+	int descriptors;
+	long memory;
+};
+
+static struct usage sample(void)
+{
+	return (struct usage){ open_descriptors(), status_field("RssAnon:") };
+}
+
 int main(int argc, char **argv)
 {
 	pthread_t workers[3];
-	int descriptors;
-	long memory;
+	struct usage first, last;
 
 	if (argc != 2) {
 		printf("%.0f\n", now_ms());
@@ -88,14 +97,18 @@ int main(int argc, char **argv)
 	for (size_t i = 0; i < COUNT(workers); i++)
 		CHECK(!pthread_create(&workers[i], NULL, resolve, (void *)(i + getpid())));
 	EVENTUALLY(checked > 500);
-	descriptors = open_descriptors();
-	memory = status_field("RssAnon:");
+	first = last = sample();
+	for (struct usage now = first; !stopping; now = sample()) {
+		last = now;
+		sleep(1);
+	}
 	for (size_t i = 0; i < COUNT(workers); i++)
 		pthread_join(workers[i], NULL);
 
 	printf("%ld paths, %lu invalidations, descriptors %d -> %d, memory %ld -> %ld kB\n", checked, counters().invalidations,
-	       descriptors, open_descriptors(), memory, status_field("RssAnon:"));
+	       first.descriptors, last.descriptors, first.memory, last.memory);
 	CHECK(counters().route_hits > 500 && counters().invalidations > 5);
-	CHECK(open_descriptors() <= descriptors && status_field("RssAnon:") < memory + 400);
+	/* At any moment each worker may have a synchronous id, a file and a sysfs entry open. */
+	CHECK(last.descriptors <= first.descriptors + 3 * (int)COUNT(workers) && last.memory < first.memory + 400);
 	return 0;
 }

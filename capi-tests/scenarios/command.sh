@@ -88,6 +88,7 @@ test_run_reports_and_keeps_the_exit_status() {
 # dlopen_hits COMMAND: a program that uses dlopen and dlsym gets hits only with --dlopen.
 dlopen_hits() {
     has "$(user "$1" run --report by-dlopen 198.18.0.6 20 2>&1)" "add --dlopen"
+    user "$1" flush
     reset_count
     exits 0 user "$1" run --dlopen --report by-dlopen 198.18.0.6 20
     same "$(count)" 1

@@ -12,6 +12,8 @@ record_lids() {
 
 test_soak() {
     local end=$((SECONDS + 60)) round=0 pids=() name
+    # A huge page would look like a leak of 2 MB.
+    echo never >/sys/kernel/mm/transparent_hugepage/enabled
     record_lids
     for name in first second; do
         start $name "${AS_USER[@]}" LD_PRELOAD="$LIBRARY" soak /run/truth

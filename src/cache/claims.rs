@@ -28,7 +28,7 @@ pub struct Claims<'a>(pub &'a [AtomicU64]);
 impl Claims<'_> {
     /// `None` while someone else holds the key.
     pub fn take(self, hash: u64, now: Moment) -> Option<Claim> {
-        let word = hash >> DEADLINE_BITS << DEADLINE_BITS | milliseconds(now + LEASE);
+        let word = leased(hash, now);
         for _ in 0..PROBES {
             let mut room = None;
             for (position, held) in self.probe(hash) {
@@ -51,6 +51,14 @@ impl Claims<'_> {
         self.probe(hash).any(|(_, held)| is_live(held, now) && same_tag(held, hash))
     }
 
+    /// Starts the lease again, unless someone has taken over.
+    pub fn renew(self, claim: &mut Claim, now: Moment) {
+        let word = leased(claim.word, now);
+        if claim.word != 0 && self.0[claim.position].compare_exchange(claim.word, word, Acquire, Acquire).is_ok() {
+            claim.word = word;
+        }
+    }
+
     /// Call after storing the answer, so that whoever takes the key next finds it.
     pub fn release(self, claim: Claim) {
         let _ = self.0[claim.position].compare_exchange(claim.word, 0, Release, Acquire);
@@ -60,6 +68,10 @@ impl Claims<'_> {
         let positions = (0..PROBES).map(move |step| (hash as usize).wrapping_add(step) % self.0.len());
         positions.map(move |position| (position, self.0[position].load(Acquire)))
     }
+}
+
+fn leased(tag: u64, now: Moment) -> u64 {
+    tag >> DEADLINE_BITS << DEADLINE_BITS | milliseconds(now + LEASE)
 }
 
 fn milliseconds(moment: Moment) -> u64 {
@@ -89,9 +101,10 @@ mod tests {
         assert!(claims.take(neighbour, now).is_some());
 
         let later = now + 2 * LEASE;
-        let second = claims.take(key, later).unwrap();
+        let mut second = claims.take(key, later).unwrap();
         claims.release(first);
-        assert!(claims.is_taken(key, later));
+        claims.renew(&mut second, later + LEASE);
+        assert!(claims.is_taken(key, later + 2 * LEASE));
         claims.release(second);
         assert!(!claims.is_taken(key, later));
     }

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rapidhash::v3::{DEFAULT_RAPID_SECRETS, rapidhash_v3_micro_inline};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::claims::{Claim, Claims};
@@ -79,11 +80,13 @@ struct Sealed {
 }
 
 impl Sealed {
+    #[inline(always)]
     fn new(key: &PathKey, entry: Entry) -> Self {
         let words: [u64; 10] = transmute!(entry);
         Self { entry, checksum: hash(&key.words()) ^ hash(&words) }
     }
 
+    #[inline(always)]
     fn open(key: &PathKey, words: [u64; 11]) -> Option<Entry> {
         let sealed: Self = transmute!(words);
         (sealed.checksum == Self::new(key, sealed.entry).checksum).then_some(sealed.entry)
@@ -91,8 +94,9 @@ impl Sealed {
 }
 
 /// The same in every process and release, as a shared table needs.
+#[inline(always)]
 fn hash(words: &[u64]) -> u64 {
-    rapidhash::v3::rapidhash_v3(words.as_bytes())
+    rapidhash_v3_micro_inline::<true, false>(words.as_bytes(), &DEFAULT_RAPID_SECRETS)
 }
 
 pub struct PathTable {
@@ -115,6 +119,7 @@ impl PathTable {
         Table::new(&self.region[TABLE_AT..], self.kind.capacity())
     }
 
+    #[inline(always)]
     pub fn get(&self, key: &PathKey) -> Option<Entry> {
         Sealed::open(key, self.slots().get(&key.words())?)
     }
@@ -147,7 +152,7 @@ impl PathTable {
 
     /// Peers share these words by hash, so a change may also cost a few bystanders a query.
     fn peer(&self, gid: Gid) -> &AtomicU64 {
-        &self.region[PEERS_AT + hash(&[gid.guid()]) as usize % PEERS]
+        &self.region[PEERS_AT + (gid.guid().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PEERS.ilog2())) as usize]
     }
 
     /// Paths to this peer that were asked for up to the result are suspect.
@@ -195,6 +200,10 @@ impl PathTable {
 
     pub fn is_claimed(&self, key: &PathKey, now: Moment) -> bool {
         self.claims().is_taken(hash(&key.words()), now)
+    }
+
+    pub fn renew(&self, claim: &mut Claim, now: Moment) {
+        self.claims().renew(claim, now);
     }
 
     pub fn release(&self, claim: Claim) {

@@ -58,6 +58,7 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
         Self { cursor: &words[0], index, slots: rest }
     }
 
+    #[inline(always)]
     pub fn get(self, key: &[u64]) -> Option<[u64; VALUE]> {
         let mut value = [0; VALUE];
         self.get_into(key, &mut value).then_some(value)

@@ -32,9 +32,14 @@ pub struct SockAddr {
 
 impl SockAddr {
     /// Copies an address that C code gave us. `None` for other families and short buffers.
+    #[inline]
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let (mut address, significant) = (Self::default(), Self::significant(bytes));
-        address.as_mut_bytes()[..significant.len()].copy_from_slice(significant);
+        match <[u8; 8]>::try_from(significant) {
+            // Of a fixed size, the common copy needs no call.
+            Ok(ipv4) => address.as_mut_bytes()[..8].copy_from_slice(&ipv4),
+            Err(_) => address.as_mut_bytes()[..significant.len()].copy_from_slice(significant),
+        }
         address.is_set().then_some(address)
     }
 

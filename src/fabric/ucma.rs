@@ -80,10 +80,14 @@ pub struct Event {
     parameters: [u32; 79],
 }
 
+/// Room for a command.
+const SHORT: usize = 32;
+const WITH_ADDRESSES: usize = 280;
+
 /// Sends a command whose fields hold no address other than of memory that outlives this call.
-#[inline]
-fn send(channel: RawFd, command: Command, fields: &[&[u8]], reply_length: usize) -> io::Result<()> {
-    let mut message = [0; 288];
+#[inline(always)]
+fn send<const ROOM: usize>(channel: RawFd, command: Command, fields: &[&[u8]], reply_length: usize) -> io::Result<()> {
+    let mut message = [0; ROOM];
     let mut length = 8;
     for field in fields {
         message[length..][..field.len()].copy_from_slice(field);
@@ -103,7 +107,7 @@ fn send(channel: RawFd, command: Command, fields: &[&[u8]], reply_length: usize)
 fn ask<R: FromBytes + IntoBytes>(channel: RawFd, command: Command, before: &[u8], after: &[u8]) -> io::Result<R> {
     let mut reply = R::new_zeroed();
     let address = reply.as_mut_bytes().as_mut_ptr().expose_provenance() as u64;
-    send(channel, command, &[before, address.as_bytes(), after], size_of::<R>())?;
+    send::<SHORT>(channel, command, &[before, address.as_bytes(), after], size_of::<R>())?;
     Ok(reply)
 }
 
@@ -133,24 +137,29 @@ impl Id {
     fn set_option(self, (level, name): (c_int, c_int), value: &[u8]) -> io::Result<()> {
         let address = value.as_ptr().expose_provenance() as u64;
         let rest = [self.handle, level as u32, name as u32, value.len() as u32];
-        send(self.channel, Command::SetOption, &[address.as_bytes(), rest.as_bytes()], 0)
+        send::<SHORT>(self.channel, Command::SetOption, &[address.as_bytes(), rest.as_bytes()], 0)
     }
 
     pub fn bind(self, address: &SockAddr) -> io::Result<()> {
         let length = [address.bytes().len() as u16, 0];
-        send(self.channel, Command::Bind, &[self.handle.as_bytes(), length.as_bytes(), &storage(address)], 0)
+        send::<WITH_ADDRESSES>(
+            self.channel,
+            Command::Bind,
+            &[self.handle.as_bytes(), length.as_bytes(), &storage(address)],
+            0,
+        )
     }
 
     pub fn resolve_address(self, source: &SockAddr, destination: &SockAddr, timeout: Duration) -> io::Result<()> {
         let head = [self.handle, timeout.as_millis() as u32];
         let lengths = [source.bytes().len() as u16, destination.bytes().len() as u16, 0, 0];
         let fields = [head.as_bytes(), lengths.as_bytes(), &storage(source), &storage(destination)];
-        send(self.channel, Command::ResolveAddr, &fields, 0)
+        send::<WITH_ADDRESSES>(self.channel, Command::ResolveAddr, &fields, 0)
     }
 
     /// Has the kernel query the SA. `EAGAIN` means that it knows no SM just now; no event follows then.
     pub fn resolve_route(self, timeout: Duration) -> io::Result<()> {
-        send(self.channel, Command::ResolveRoute, &[[self.handle, timeout.as_millis() as u32].as_bytes()], 0)
+        send::<SHORT>(self.channel, Command::ResolveRoute, &[[self.handle, timeout.as_millis() as u32].as_bytes()], 0)
     }
 
     fn query<R: FromBytes + IntoBytes>(self, query: Query) -> io::Result<R> {

@@ -6,7 +6,7 @@ use super::tally::Hit;
 use super::{Answer, Found, Name, Request, Resolver, Source, Target, flag};
 use crate::cache::counters::Counter;
 use crate::clock::Moment;
-use crate::fabric::{PathData, SockAddr};
+use crate::fabric::SockAddr;
 use crate::sys::nss;
 
 /// How long a finished answer is used before the tables are consulted again. Changes that only
@@ -28,8 +28,9 @@ impl Resolver {
     /// The hit.
     #[inline(always)]
     pub fn cached<'a>(&self, request: &Request, room: &'a mut Answer) -> Option<&'a Answer> {
+        let now = Moment::coarse();
         let answer = self.answers.get(request, room)?;
-        if answer.epoch != self.freshness.epoch() || Moment::coarse() >= answer.good_until {
+        if answer.epoch != self.freshness.epoch() || now >= answer.good_until {
             return None;
         }
         self.count_hit(Hit::Addrinfo);
@@ -93,7 +94,7 @@ impl Resolver {
         let route_good_until = match routing {
             Routing::Found { source, path } => {
                 log::debug!("getaddrinfo {request}: address from {named_by}, route from {}", path.source);
-                (answer.source, answer.route) = (source, PathData::new(path.record));
+                (answer.source, answer.route) = (source, path.record);
                 path.expires.min(now + ANSWER_LIFE)
             }
             Routing::NotOurs(until) => {

@@ -9,9 +9,9 @@ use super::namespace::Namespace;
 use super::{Name, Request, flag};
 use crate::cache::Private;
 use crate::clock::Moment;
-use crate::fabric::{PathData, PathRecord, SockAddr};
+use crate::fabric::{Gid, PathRecord, SockAddr};
 
-const KEY_WORDS: usize = 21;
+const KEY_WORDS: usize = 14;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -22,7 +22,8 @@ pub struct Answer {
     pub name: Name,
     /// The source that the kernel would choose, if there is a route and the caller is an IP one.
     pub source: SockAddr,
-    pub(super) route: PathData,
+    /// All zeros if there is none.
+    pub(super) route: PathRecord,
 }
 
 impl Answer {
@@ -32,11 +33,11 @@ impl Answer {
 
     #[inline]
     pub fn route(&self) -> Option<&PathRecord> {
-        (self.route.flags != 0).then_some(&self.route.record)
+        (self.route.dgid != Gid::ZERO).then_some(&self.route)
     }
 }
 
-pub struct Answers(Private<KEY_WORDS, 25, { 1 << 14 }>);
+pub struct Answers(Private<KEY_WORDS, 24, { 1 << 14 }>);
 
 impl Answers {
     pub fn new() -> io::Result<Self> {

@@ -35,6 +35,7 @@ fn key(port: Option<VerbsPort>, ends: &Endpoints) -> [u64; 4] {
 
 impl Resolver {
     /// With no `port`, it is whichever has the source GID.
+    #[inline(always)]
     pub(super) fn cached_attachment(
         &self,
         port: Option<VerbsPort>,

@@ -170,6 +170,7 @@ impl Resolver {
         }
         if is_tick {
             shift.next_tick = began + TICK;
+            self.extend_turns(&mut work.waiting, began);
             self.publish_hits();
             self.follow_change_of_user(&mut work.files);
             if self.freshness.take_used() || !work.lookups.is_empty() || work.waiting.holds_any() {
@@ -185,7 +186,7 @@ impl Resolver {
         let now = Moment::now();
         let waiting_since = work.waiting.newest_held().max(work.lookups.newest_waiting());
         // Poll briskly while an answer is likely to be near, but never for much of the time.
-        let pause = |since| (now.since(since) / 8).max(4 * now.since(began)).clamp(POLL, SLOW_POLL);
+        let pause = |since| (now.since(since) / 8).clamp(POLL, SLOW_POLL).max(4 * now.since(began));
         work.helper.wakes_at = waiting_since.map_or(shift.next_tick, |since| shift.next_tick.min(now + pause(since)));
         let bell = work.helper.bell.iter().map(|bell| bell.number());
         Some((bell.chain(work.watch.fds()).chain(work.lookups.fds()).collect(), work.helper.wakes_at))

@@ -61,6 +61,7 @@ impl Ids {
         let _ = self.window(id).iter().find(|word| word.compare_exchange(0, record.pack(id), AcqRel, Acquire).is_ok());
     }
 
+    #[inline]
     pub fn get(&self, id: usize) -> Option<Record> {
         self.word(id).map(|word| Record::unpack(word.load(Acquire)))
     }

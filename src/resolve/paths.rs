@@ -15,6 +15,7 @@ use crate::sys::descriptor::FileId;
 
 /// How often misses look for a table that has appeared or been replaced.
 const RECHECK: Duration = Duration::from_secs(1);
+const LONGEST_TURN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Found {
@@ -125,6 +126,15 @@ impl Resolver {
 
     pub(super) fn is_being_asked(&self, key: &PathKey, now: Moment) -> bool {
         self.paths.user().is_some_and(|table| table.is_claimed(&self.user_key(key), now))
+    }
+
+    /// Keeps others waiting for this turn's reply, but not for long.
+    pub(super) fn extend_turn(&self, turn: &mut Turn, now: Moment) {
+        if let (Some(table), Some(claim)) = (self.paths.user(), &mut turn.claim)
+            && now < turn.keyed_at + LONGEST_TURN
+        {
+            table.renew(claim, now);
+        }
     }
 
     /// Stores the SA's reply, if there was one, and lets the next asker in.

@@ -82,6 +82,7 @@ impl Resolver {
             Next::Wait => None,
         };
         self.count(Counter::RouteMisses);
+        work.waiting.is_progressing = true;
         self.ids.set_waiting(connection.id, true);
         if turn.is_none() && self.hold(&mut work, connection, tos, key, keyed_at, timeout) {
             log::debug!("route to {}: waiting for a query that is under way", connection.destination);

@@ -25,6 +25,8 @@ const LEAST_TIMEOUT: Duration = Duration::from_millis(200);
 pub struct Waiting {
     asked: BTreeMap<usize, Turn>,
     held: BTreeMap<usize, Held>,
+    /// Whether the application has missed a route or fetched one since the helper's last tick.
+    pub is_progressing: bool,
 }
 
 struct Held {
@@ -115,12 +117,21 @@ impl Resolver {
 
     pub(super) fn stop_waiting(&self, id: usize, reply: Option<PathRecord>) {
         let mut work = self.work();
+        work.waiting.is_progressing = true;
         work.waiting.held.remove(&id);
         if let Some(turn) = work.waiting.asked.remove(&id) {
             self.end_turn(turn, reply);
             if work.waiting.holds_any() || !work.lookups.is_empty() {
                 work.helper.wake();
             }
+        }
+    }
+
+    /// A program may ask for all its routes before it fetches any. While it is at that, the replies
+    /// are on their way, and nobody need take over.
+    pub(super) fn extend_turns(&self, waiting: &mut Waiting, now: Moment) {
+        if std::mem::take(&mut waiting.is_progressing) {
+            waiting.asked.values_mut().for_each(|turn| self.extend_turn(turn, now));
         }
     }
 
