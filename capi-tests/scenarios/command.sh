@@ -2,6 +2,8 @@
 # The rdmaresolve command, and the ways to install it.
 # Nodes: 16
 
+source capi-tests/harness.sh
+
 field() { sed -E "s/.*\b$1=([^ ]*).*/\1/"; }
 CLI=(user rdmaresolve)
 

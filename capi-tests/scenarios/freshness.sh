@@ -2,6 +2,8 @@
 # A running process beside stock, while the fabric changes.
 # Nodes: 16
 
+source capi-tests/harness.sh
+
 # Only events can explain a prompt change.
 export RDMARESOLVE_TTL=600
 
@@ -210,4 +212,9 @@ test_two_rails_and_link_local_scopes() {
     cached $peer%ib1 1
     has "$(ask info server 1 src=198.18.0.100) $(ask info $peer%ib1 1)" "sgid=$(gid 3) dgid=$(gid 1) "
     has "$(ask info $peer%ib0 1)" "sgid=$(gid 0) "
+
+    # A container may list a device that it cannot open. The other still works.
+    chmod 600 /dev/infiniband/uverbs0
+    start_probe
+    cached server 1 src=198.18.0.100
 }

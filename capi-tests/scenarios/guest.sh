@@ -2,6 +2,8 @@
 # Harmless inside any process, and when the SA is silent.
 # Nodes: 16
 
+source capi-tests/harness.sh
+
 # As an ordinary user who may also signal the SA.
 with_sa() {
     timeout 120 setpriv --reuid 1000 --regid 1000 --clear-groups --inh-caps +kill --ambient-caps +kill \
@@ -70,11 +72,12 @@ test_dlclose() { user LIBRARY="$LIBRARY" host unload; }
 test_called_from_a_constructor() { ours PLUGIN="$T/constructor.so" host from-constructor; }
 test_memory_is_fixed_whatever_is_asked() { ours lists fixed-memory; }
 
-test_a_container_that_may_not_open_a_device() {
+test_a_device_that_cannot_be_watched_gets_no_routes() {
     chmod 600 /dev/infiniband/uverbs0
-    exits 0 ours probe info node5 1
-    chmod 666 /dev/infiniband/uverbs0
-    [[ $output == "no route" || $output == "$(stock probe info no-such-host 1 | sed 's/-2/-1/')" ]]
+    trap 'chmod 666 /dev/infiniband/uverbs0' EXIT
+    exits 0 ours RDMARESOLVE_LOG=1 probe info node5 1
+    has "$output" "vib0: cannot listen for port events"
+    has "$output" $'\nno route'
 }
 
 test_a_step_of_the_wall_clock() {

@@ -2,6 +2,8 @@
 # The service on a large fabric.
 # Nodes: 10000
 
+source capi-tests/harness.sh
+
 test_it_waits_its_turn_and_serves_on_demand() {
     reset_count
     start_service

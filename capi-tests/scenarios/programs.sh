@@ -2,6 +2,8 @@
 # Unmodified programs, and every form of call, with three kinds of librdmacm.
 # Nodes: 16
 
+source capi-tests/harness.sh
+
 set_up() {
     ip address add fd00::1/64 dev ib0 nodad
     ip -n server address add fd00::2/64 dev ib0 nodad

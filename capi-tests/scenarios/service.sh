@@ -2,6 +2,8 @@
 # The service's freshness, and ibacm's files and socket.
 # Nodes: 16
 
+source capi-tests/harness.sh
+
 serving() {
     start_service --verbose
     eventually logged service 'loaded [0-9]+ paths'
@@ -154,7 +156,7 @@ test_a_failure_counts_even_if_its_report_is_lost() {
     restart_sm
 }
 
-test_a_silent_sa_costs_a_miss_little_more_than_its_timeout() {
+test_with_the_sa_silent_hits_go_on_and_misses_fail() {
     serving
     kill -STOP "$(</run/opensm.pid)"
     same "$(stock probe route node9 1 timeout=500)" "$(ours probe route node9 1)"

@@ -2,7 +2,7 @@
 # One query for each peer without the service, and none with it.
 # Nodes: 1024
 
-# shellcheck source=capi-tests/job.sh
+source capi-tests/harness.sh
 source capi-tests/job.sh
 
 PATHS=$(stock peers 1000 1 | cut -d' ' -f1)

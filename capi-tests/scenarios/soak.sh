@@ -2,6 +2,8 @@
 # A minute of load while nodes are replugged and the SM restarts with new LIDs.
 # Nodes: 16
 
+source capi-tests/harness.sh
+
 record_lids() {
     local node lids=()
     for node in {4..15}; do
