@@ -46,7 +46,7 @@ pub fn parse(path: &Path, text: &str, mut take: impl FnMut(&str) -> Result<(), S
     /// A file of the wrong kind is wrong on every line.
     const MOST_PROBLEMS: usize = 100;
     let mut problems = Vec::new();
-    for (number, line) in (1..).zip(text.lines()) {
+    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
         let content = line.split('#').next().unwrap_or_default();
         let content = content.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
         let result = match content {

@@ -169,6 +169,8 @@ test_make_install_and_uninstall() {
     same "$(find /usr/local/{bin,lib,include,share} -maxdepth 3 -name '*rdmaresolve*')" ""
 }
 
+# The backquotes are the manual's.
+# shellcheck disable=SC2016
 test_only_the_intended_symbols_are_exported() {
     same "$(nm -D --defined-only "$LIBRARY" | cut -d' ' -f3 | sort)" \
         "$({ sed -n '/^## Symbols/,/^## /s/^| \([^|]*\) |.*/\1/p' docs/compatibility.md | grep -oP '`\K\w+(?=`)'; } | sort)"

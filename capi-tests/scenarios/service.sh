@@ -129,13 +129,18 @@ new_port_is_a_hit() {
     same "$(ask counters | cut -d' ' -f2)" "${before#* }"
 }
 
-test_a_failed_connection_makes_it_look_again() {
+# The service and a running program have the server's path, and then it goes stale.
+go_stale() {
     echo 1 >/sys/module/vib/parameters/fail_fast
     start_listener server 0.0.0.0
     serving
     start_probe
     follows 1 30000 7471
     move_quietly 1
+}
+
+test_a_failed_connection_makes_it_look_again() {
+    go_stale
     says "connect failed: ETIMEDOUT" connect server 7471
     says "$(truth 1)" connect server 7471
     same "$(stock probe route server 1)" "$(truth 1)"
@@ -143,12 +148,7 @@ test_a_failed_connection_makes_it_look_again() {
 }
 
 test_a_failure_counts_even_if_its_report_is_lost() {
-    echo 1 >/sys/module/vib/parameters/fail_fast
-    start_listener server 0.0.0.0
-    serving
-    start_probe
-    follows 1 30000 7471
-    move_quietly 1
+    go_stale
     mv /run/rdmaresolve/socket{,.away}
     says "connect failed: ETIMEDOUT" connect server 7471
     mv /run/rdmaresolve/socket{.away,}

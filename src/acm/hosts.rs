@@ -77,7 +77,7 @@ mod tests {
     fn a_file_as_typed_reads_like_a_clean_one() {
         let clean = parse("luna3 fe80::8:f104:39a:169\n192.0.2.3 fe80::8:f104:39a:169\n");
         let typed =
-            "\u{feff}# rack 1\r\n\tLuna3\tFE80::8:F104:39A:169 # top\r\n\r\n 192.0.2.3  fe80:0:0:0:0008:f104:039a:0169";
+            "\u{feff}# rack 1\r\n\tLuna3\tFE80::8:F104:39A:169 # top\r 192.0.2.3  fe80:0:0:0:0008:f104:039a:0169";
         assert_eq!(parse(typed), clean);
         assert_eq!(clean.0.count(), 2);
     }

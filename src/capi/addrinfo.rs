@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::mem::offset_of;
 
 use super::abi::{AddrInfo, CmId, bytes};
-use super::stock::stock_or_fail;
+use super::stock::{stock, stock_or_fail};
 use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
 use crate::clock::Moment;
 use crate::fabric::{PathData, PathRecord};
@@ -64,7 +64,7 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
         return None;
     }
     let (resolver, known) = guarded(|| {
-        let resolver = resolver().filter(|_| super::stock::stock().is_some_and(|stock| stock.is_ready()))?;
+        let resolver = resolver().filter(|_| stock().is_some_and(|stock| stock.is_ready()))?;
         Some((resolver, resolver.known_name(request)))
     })?;
     let named = known.map(Ok).or_else(|| {

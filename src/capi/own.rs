@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use super::addrinfo::read_request;
+use super::stock::stock;
 use super::{fail, guarded, resolver};
 use crate::cache::counters::Counter;
 use crate::clock::Moment;
@@ -65,6 +66,10 @@ pub unsafe extern "C" fn rdmaresolve_prefetch(
     };
     let ready = guarded(|| {
         let resolver = resolver()?;
+        // This also has libibverbs load its providers here, and not on the helper thread.
+        if !stock().is_some_and(|stock| stock.is_ready()) {
+            return Some(0);
+        }
         // SAFETY: the caller's promise.
         let requests = nodes.iter().filter_map(|&node| unsafe { read_request(node, service, ptr::null()) });
         let targets: Vec<_> = requests.filter_map(|request| request.target(&resolver.name(&request).ok()?.0)).collect();

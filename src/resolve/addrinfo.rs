@@ -138,12 +138,15 @@ impl Resolver {
         if !matches!(cached, Routing::Unknown) {
             return cached;
         }
+        let set_up_time = self.work().set_up_time;
         let ticket = self.look_up(target);
         let (now, wait) = (Moment::now(), self.settings.route_wait);
         if may_wait && !wait.is_zero() && now >= Moment::load(&self.freshness.impatient_until) {
             // Listeners resolve their own address too, and must not depend on the SA.
             let settled = || ticket.outcome().is_some() || ticket.located().is_some_and(|at| at.location.is_local());
-            if !self.wait_until(now + wait, settled) {
+            // The wait is for the fabric. A first call should not lose it to our own set-up.
+            let extended = || now + wait + wait.min(self.work().set_up_time - set_up_time);
+            if !self.wait_until(now + wait, settled) && !self.wait_until(extended(), settled) {
                 (Moment::now() + self.settings.ttl).store(&self.freshness.impatient_until);
                 self.count(Counter::WaitsExpired);
             }

@@ -259,6 +259,7 @@ impl Resolver {
             return self.finish(lookup, Err(Failure::NoSa));
         };
         self.attach_tables(&mut work.files);
+        work.set_up_time += Moment::now().since(lookup.keyed_at);
         lookup.ticket.locate(location, by);
         lookup.enter(Stage::Located(key));
     }

@@ -89,6 +89,8 @@ struct Work {
     files: paths::Files,
     lookups: lookups::Lookups,
     waiting: waiting::Waiting,
+    /// How long lookups have spent opening devices and tables.
+    set_up_time: std::time::Duration,
 }
 
 impl Resolver {

@@ -126,14 +126,15 @@ impl Link {
         if let Err(error) = &result {
             log::warn!("{}: {request:?}: {error}", self.name);
         }
-        let (was_general, was) = (self.is_general(), (self.survey.is_complete, self.may_fetch_in_bulk()));
+        let (was_general, was_complete, could_fetch) =
+            (self.is_general(), self.survey.is_complete, self.may_fetch_in_bulk());
         self.survey.hear(request, result, Moment::now());
         pacer.ports = pacer.ports.or(self.survey.ports);
-        if was_general && !self.is_general() || was.1 && !self.may_fetch_in_bulk() {
+        if was_general && !self.is_general() || could_fetch && !self.may_fetch_in_bulk() {
             self.flush(shared);
         }
         match (self.survey.is_complete, self.may_fetch_in_bulk()) {
-            now if now == was => {}
+            now if now == (was_complete, could_fetch) => {}
             (_, true) => log::info!("{}: QoS is off and traps are on: vouching for service_ttl", self.name),
             _ if self.is_general() => log::info!("{}: no traps: caching on demand for ttl", self.name),
             _ => log::info!("{}: paths depend on the service (QoS): caching on demand for ttl", self.name),
