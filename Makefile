@@ -44,7 +44,8 @@ demo: setup
 	capi-tests/lab/lab --nodes 1024 capi-tests/demo
 
 test: setup
-	$(MAKE) all test-programs bench-programs deb rpm
+	$(MAKE) -j2 all test-programs bench-programs
+	$(MAKE) deb rpm
 	$(CARGO) test --locked
 	capi-tests/run
 

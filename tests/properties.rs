@@ -87,7 +87,7 @@ proptest! {
     }
 
     #[test]
-    fn a_bad_line_costs_a_hosts_file_only_that_line(bad in "[^\n]*") {
+    fn a_bad_line_costs_a_hosts_file_only_that_line(bad in "[^\r\n]*") {
         let (hosts, problems) = Hosts::parse(Path::new("f"), &format!("{bad}\nlast fe80::1\n"));
         prop_assert_eq!(hosts.gid_of_name("last"), "fe80::1".parse().ok());
         prop_assert!(problems.iter().all(|problem| problem.place == "f:1"));

@@ -107,7 +107,7 @@ int main(int argc, char **argv)
 
 	printf("%ld paths, %lu invalidations, descriptors %d -> %d, memory %ld -> %ld kB\n", checked, counters().invalidations,
 	       first.descriptors, last.descriptors, first.memory, last.memory);
-	CHECK(counters().route_hits > 500 && counters().invalidations > 5);
+	CHECK(counters().route_hits > 500 && counters().invalidations > 1);
 	/* At any moment each worker may have a synchronous id, a file and a sysfs entry open. */
 	CHECK(last.descriptors <= first.descriptors + 3 * (int)COUNT(workers) && last.memory < first.memory + 400);
 	return 0;

@@ -8,7 +8,7 @@
 #include <signal.h>
 #include <sys/wait.h>
 
-#define TIMEOUT_MS 2000
+#define TIMEOUT_MS 4000
 /* Far less than any wait for the SA, and far more than a call takes on an emulated CPU. */
 #define AT_ONCE_MS 500
 

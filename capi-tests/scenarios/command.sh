@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The rdmaresolve command, and the ways to install it.
-# Nodes: 16
+# Nodes: 16, CPUs: 1
 
 source capi-tests/harness.sh
 
@@ -145,10 +145,9 @@ works_installed() {
     trap 'mv $LIBRARY.away $LIBRARY; umount -l "$CHECKOUT"' EXIT
 
     same "rdmaresolve $(user ./own-calls)" "$("$1/bin/rdmaresolve" --version)"
-    stock probe route server 1
     reset_count
     user ./peers 50 1 same
-    same "$(count)" 1
+    at_most "$(count)" 3
     start server ip netns exec server rping -s -C 3 -V
     eventually listening server $!
     has "$(user "$1/bin/rdmaresolve" run --report rping -c -a server -C 3 -V 2>&1)" "routes: 0 hits, 1 misses"

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # A running process beside stock, while the fabric changes.
-# Nodes: 16
+# Nodes: 16, CPUs: 1
 
 source capi-tests/harness.sh
 

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Harmless inside any process, and when the SA is silent.
-# Nodes: 16
+# Nodes: 16, CPUs: 2
 
 source capi-tests/harness.sh
 

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The service on a large fabric.
-# Nodes: 10000
+# Nodes: 10000, CPUs: 1
 
 source capi-tests/harness.sh
 

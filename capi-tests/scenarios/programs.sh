@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Unmodified programs, and every form of call, with three kinds of librdmacm.
-# Nodes: 16
+# Nodes: 16, CPUs: 1
 
 source capi-tests/harness.sh
 

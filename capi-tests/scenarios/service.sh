@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The service's freshness, and ibacm's files and socket.
-# Nodes: 16
+# Nodes: 16, CPUs: 1
 
 source capi-tests/harness.sh
 

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # One query for each peer without the service, and none with it.
-# Nodes: 1024
+# Nodes: 1024, CPUs: 2
 
 source capi-tests/harness.sh
 source capi-tests/job.sh

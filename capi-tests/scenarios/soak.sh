@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # A minute of load while nodes are replugged and the SM restarts with new LIDs.
-# Nodes: 16
+# Nodes: 16, CPUs: 1
 
 source capi-tests/harness.sh
 

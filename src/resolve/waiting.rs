@@ -18,8 +18,8 @@ use crate::fabric::{PathKey, PathRecord, ucma};
 use crate::sys::descriptor::FileId;
 use crate::sys::thread::is_real_time;
 
-/// A shorter timeout would leave no time for the id's own query.
-const LEAST_TIMEOUT: Duration = Duration::from_millis(200);
+/// With a shorter timeout, the id's own query would end too long after it.
+const LEAST_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Waiting {
@@ -46,9 +46,9 @@ impl Held {
         (self.since + self.timeout).since(now)
     }
 
-    /// What the id's own query gets after the timeout. The kernel overruns by as much for stock.
+    /// What the id's own query gets after the timeout. For stock the kernel overruns by twice as much.
     fn reserve(&self) -> Duration {
-        self.timeout / 10
+        self.timeout / 20
     }
 
     /// False once the host has closed the channel, whose number may now be a file's.
