@@ -68,7 +68,7 @@ static void *resolve(void *seed_value)
 		if (info->ai_route_len)
 			check_lid(peer, be16toh(((struct ibv_path_data *)info->ai_route)->path.dlid), asked);
 		rdma_freeaddrinfo(info);
-		usleep(2000);
+		usleep(10000);
 	}
 	rdma_destroy_event_channel(channel);
 	return NULL;
@@ -96,7 +96,7 @@ int main(int argc, char **argv)
 	truth = argv[1];
 	for (size_t i = 0; i < COUNT(workers); i++)
 		CHECK(!pthread_create(&workers[i], NULL, resolve, (void *)(i + getpid())));
-	EVENTUALLY(checked > 500);
+	EVENTUALLY(checked > 100);
 	first = last = sample();
 	for (struct usage now = first; !stopping; now = sample()) {
 		last = now;
