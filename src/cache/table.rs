@@ -60,24 +60,22 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
 
     #[inline(always)]
     pub fn get(self, key: &[u64]) -> Option<[u64; VALUE]> {
-        let mut value = [0; VALUE];
-        self.get_into(key, &mut value).then_some(value)
+        self.get_with(key, |value| value.words(0))
     }
 
-    /// Spares a large value a second copy. After a miss, `value` holds nothing of use.
+    /// Copies part of a value. `copy` may see torn words, but then its result is thrown away.
     #[inline(always)]
-    pub fn get_into(self, key: &[u64], value: &mut [u64; VALUE]) -> bool {
+    pub fn get_with<T>(self, key: &[u64], mut copy: impl FnMut(Value) -> T) -> Option<T> {
         let hash = hash(key);
         for (_, link) in self.probe(hash).take_while(|&(_, link)| link != Link::UNUSED) {
-            let copy = |slot: Slot<VALUE>| {
-                value.iter_mut().zip(slot.value_words()).for_each(|(copy, word)| *copy = word.load(Relaxed));
-                slot.holds(key)
-            };
-            if link.matches(hash) && self.slot(link.0).read(copy) == Some(true) {
-                return true;
+            let copy = |slot: Slot<VALUE>| (slot.holds(key), copy(Value(slot.value_words())));
+            if link.matches(hash)
+                && let Some((true, value)) = self.slot(link.0).read(copy)
+            {
+                return Some(value);
             }
         }
-        false
+        None
     }
 
     /// Stores an entry. Under heavy contention it may give up, which a cache can afford.
@@ -151,6 +149,23 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
     #[inline(always)]
     fn slot(self, number: u64) -> Slot<'a, VALUE> {
         Slot(&self.slots[(number as usize & (self.capacity() - 1)) * Self::SLOT_WORDS..][..Self::SLOT_WORDS])
+    }
+}
+
+/// A value that is being read.
+#[derive(Clone, Copy)]
+pub struct Value<'a>(&'a [AtomicU64]);
+
+impl Value<'_> {
+    #[inline(always)]
+    pub fn words<const N: usize>(self, first: usize) -> [u64; N] {
+        load(&self.0[first..])
+    }
+
+    /// Spares a large value a second copy.
+    #[inline(always)]
+    pub fn copy_to(self, room: &mut [u64]) {
+        room.iter_mut().zip(self.0).for_each(|(copy, word)| *copy = word.load(Relaxed));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::offset_of;
+use std::ptr;
 
 use super::abi::{AddrInfo, CmId, bytes};
 use super::stock::{stock, stock_or_fail};
@@ -21,19 +22,35 @@ pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
     result: *mut *mut AddrInfo,
 ) -> c_int {
     let hit = caught(|| {
+        let (resolver, now) = (RESOLVER.get()?, Moment::coarse());
         // SAFETY: the caller's promise.
-        let (request, result) = unsafe { (read_request(node, service, hints)?, result.as_mut()?) };
-        let resolver = RESOLVER.get().filter(|_| !request.has(flag::SA | flag::ROUTE_ONLY))?;
-        Some(deliver(resolver, &request, resolver.cached(&request, &mut Answer::default())?, result))
+        unsafe {
+            let result = result.as_mut()?;
+            // Each arm is compiled for its own form of call.
+            *result = match (node.is_null(), service.is_null()) {
+                (false, _) => plain_hit(resolver, now, read_request(node, service, hints)?),
+                (true, true) => plain_hit(resolver, now, read_request(ptr::null(), ptr::null(), hints)?),
+                (true, false) => None,
+            }?;
+        }
+        Some(0)
     });
     // SAFETY: the caller's promise.
-    hit.unwrap_or_else(|| unsafe { after_miss(node, service, hints, result) })
+    hit.unwrap_or_else(|| unsafe { any_form(node, service, hints, result) })
 }
 
-/// Reads the arguments again, which leaves the hit free to keep them in registers.
-#[cold]
+/// The commonest call, for an IPv4 peer by its name or address, has a shorter way of its own.
+#[inline(always)]
+fn plain_hit(resolver: &Resolver, now: Moment, request: Request) -> Option<*mut AddrInfo> {
+    if request.has(flag::SA | flag::ROUTE_ONLY) || resolver.settings.af_ib_first {
+        return None;
+    }
+    list::build_plain(&request, resolver.cached_plain(&request, now)?)
+}
+
+/// Reads the arguments again, which leaves the plain hit free to keep them in registers.
 #[inline(never)]
-unsafe fn after_miss(
+unsafe fn any_form(
     node: *const c_char,
     service: *const c_char,
     hints: *const AddrInfo,
@@ -62,6 +79,13 @@ fn is_from_resolve_route(hints: &AddrInfo) -> bool {
 fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
     if request.has(flag::SA | flag::ROUTE_ONLY) {
         return None;
+    }
+    let hit = caught(|| {
+        let (resolver, now) = (RESOLVER.get()?, Moment::coarse());
+        Some(deliver(resolver, request, resolver.cached(request, now, &mut Answer::default())?, result))
+    });
+    if hit.is_some() {
+        return hit;
     }
     let (resolver, known) = guarded(|| {
         let resolver = resolver().filter(|_| stock().is_some_and(|stock| stock.is_ready()))?;

@@ -4,11 +4,11 @@
 use std::net::IpAddr;
 use std::ptr;
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::{AddrInfo, bytes};
 use crate::fabric::{AF_IB, PathData, PathRecord, PortSpace, SockAddr};
-use crate::resolve::{Answer, Request, flag};
+use crate::resolve::{Answer, PlainAnswer, Request, flag};
 
 /// Marks a route as ours, in a word that the kernel ignores and that survives copying. A program may
 /// come back with it long after it went stale.
@@ -57,6 +57,25 @@ pub fn build(request: &Request, answer: &Answer, af_ib_first: bool) -> Option<*m
     let list = Entry { head, source, destination, route, connect: None }.allocate()?;
     // SAFETY: the list has just been made.
     Some(if af_ib_first { unsafe { with_af_ib_first(list) }.unwrap_or(list) } else { list })
+}
+
+/// [`build`], for a plain request and without `af_ib_first`.
+#[inline(always)]
+pub fn build_plain(request: &Request, answer: PlainAnswer) -> Option<*mut AddrInfo> {
+    let PlainAnswer { qp_type, port_space, .. } = answer;
+    let (source, address) = (answer.source.padded(), answer.address.padded());
+    let (flags, family, destination) = if request.is_hints_only() {
+        (request.hints.flags, request.hints.family, request.hints.destination)
+    } else {
+        (0, libc::AF_INET, address.as_bytes())
+    };
+    let head = AddrInfo { flags, family, qp_type, port_space, ..AddrInfo::EMPTY };
+    let entry = Entry { head, source: &[], destination, route: None, connect: None };
+    if answer.source.is_set() {
+        Entry { source: source.as_bytes(), route: Some((&answer.route, MARK | SOURCE_ADDED)), ..entry }.allocate()
+    } else {
+        entry.allocate()
+    }
 }
 
 /// A new block, or null. The value is made in place.

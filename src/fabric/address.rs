@@ -44,7 +44,7 @@ impl SockAddr {
     }
 
     /// The bytes that `read` looks at. `sin_zero` is not among them: it is often uninitialised.
-    #[inline]
+    #[inline(always)]
     pub fn significant(bytes: &[u8]) -> &[u8] {
         let family = u16::read_from_prefix(bytes).map_or(0, |(family, _)| family);
         let whole = bytes.get(..Self { family, ..Self::default() }.len()).unwrap_or_default();
@@ -154,6 +154,30 @@ impl SockAddr {
     pub fn is_one_port(&self) -> bool {
         let ip = self.ip().unwrap_or(self.host.0.into());
         !(ip.is_unspecified() || ip.is_loopback() || ip.is_multicast())
+    }
+}
+
+/// A `sockaddr_in`, or no address, small enough for a register.
+#[derive(Clone, Copy)]
+pub struct Ipv4SockAddr(u64);
+
+impl Ipv4SockAddr {
+    /// `None` if the [`SockAddr`] that starts with this word is of another family.
+    #[inline]
+    pub fn from_first_word(word: u64) -> Option<Self> {
+        let [family, ..]: [u16; 4] = zerocopy::transmute!(word);
+        matches!(family.into(), libc::AF_UNSPEC | libc::AF_INET).then_some(Self(word))
+    }
+
+    #[inline]
+    pub fn is_set(self) -> bool {
+        self.0 != 0
+    }
+
+    /// The address as C sees it.
+    #[inline]
+    pub fn padded(self) -> [u64; 2] {
+        [self.0, 0]
     }
 }
 

@@ -8,6 +8,6 @@ pub mod rtnetlink;
 pub mod ucma;
 pub mod verbs;
 
-pub use address::{AF_IB, SockAddr};
+pub use address::{AF_IB, Ipv4SockAddr, SockAddr};
 pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
 pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::answers::{PlainAnswer, Validity};
 use super::tally::Hit;
 use super::{Answer, Found, Name, Request, Resolver, Source, Target, flag};
 use crate::cache::counters::Counter;
@@ -27,14 +28,25 @@ enum Routing {
 impl Resolver {
     /// The hit.
     #[inline(always)]
-    pub fn cached<'a>(&self, request: &Request, room: &'a mut Answer) -> Option<&'a Answer> {
-        let now = Moment::coarse();
+    pub fn cached<'a>(&self, request: &Request, now: Moment, room: &'a mut Answer) -> Option<&'a Answer> {
         let answer = self.answers.get(request, room)?;
-        if answer.epoch != self.freshness.epoch() || now >= answer.good_until {
-            return None;
+        self.accept(answer.validity, now).then_some(answer)
+    }
+
+    /// The same, for plain requests only and faster.
+    #[inline(always)]
+    pub fn cached_plain(&self, request: &Request, now: Moment) -> Option<PlainAnswer> {
+        let answer = self.answers.get_plain(request)?;
+        self.accept(answer.validity, now).then_some(answer)
+    }
+
+    #[inline(always)]
+    fn accept(&self, validity: Validity, now: Moment) -> bool {
+        let is_fresh = validity.epoch == self.freshness.epoch() && now < validity.until;
+        if is_fresh {
+            self.count_hit(Hit::Addrinfo);
         }
-        self.count_hit(Hit::Addrinfo);
-        Some(answer)
+        is_fresh
     }
 
     /// The request's name, if getaddrinfo(3) need not be asked.
@@ -108,7 +120,7 @@ impl Resolver {
         };
         // With the log on, every call comes this way and says who answered it.
         if name.asked_at > self.freshness.addresses_changed() && !log::log_enabled!(log::Level::Debug) {
-            (answer.epoch, answer.good_until) = (epoch, route_good_until.min(name.asked_at + self.settings.ttl));
+            answer.validity = Validity { epoch, until: route_good_until.min(name.asked_at + self.settings.ttl) };
         }
         self.answers.put(request, answer);
         answer

@@ -9,6 +9,7 @@ mod attachments;
 mod freshness;
 mod helper;
 mod ids;
+mod key;
 mod locations;
 mod lookup;
 mod lookups;
@@ -25,7 +26,7 @@ mod watch;
 use std::io;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-pub use answers::Answer;
+pub use answers::{Answer, PlainAnswer};
 pub use attachments::VerbsPort;
 pub use locations::{Location, Target};
 pub use paths::Found;
