@@ -8,12 +8,11 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rapidhash::v3::{DEFAULT_RAPID_SECRETS, rapidhash_v3_micro_inline};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::claims::{Claim, Claims};
 use super::counters::{self, Counters};
-use super::table::Table;
+use super::table::{Table, hash};
 use crate::clock::Moment;
 use crate::fabric::{Gid, PathKey, PathRecord};
 use crate::sys::region::Region;
@@ -93,12 +92,6 @@ impl Sealed {
     }
 }
 
-/// The same in every process and release, as a shared table needs.
-#[inline(always)]
-fn hash(words: &[u64]) -> u64 {
-    rapidhash_v3_micro_inline::<true, false>(words.as_bytes(), &DEFAULT_RAPID_SECRETS)
-}
-
 pub struct PathTable {
     pub(super) region: Region,
     pub(super) kind: Kind,
@@ -115,6 +108,7 @@ impl PathTable {
         self.region.replace(other.region)
     }
 
+    #[inline(always)]
     fn slots(&self) -> Slots<'_> {
         Table::new(&self.region[TABLE_AT..], self.kind.capacity())
     }
@@ -151,15 +145,18 @@ impl PathTable {
     }
 
     /// Peers share these words by hash, so a change may also cost a few bystanders a query.
+    #[inline(always)]
     fn peer(&self, gid: Gid) -> &AtomicU64 {
         &self.region[PEERS_AT + (gid.guid().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PEERS.ilog2())) as usize]
     }
 
     /// Paths to this peer that were asked for up to the result are suspect.
+    #[inline(always)]
     pub fn changed_at(&self, peer: Gid) -> Moment {
         self.peer_changed_at(peer).max(Moment::load(&self.region[ALL_CHANGED_AT]))
     }
 
+    #[inline(always)]
     pub fn peer_changed_at(&self, peer: Gid) -> Moment {
         Moment::load(self.peer(peer))
     }

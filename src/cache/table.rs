@@ -243,9 +243,9 @@ fn store(words: &[AtomicU64], values: &[u64]) {
 }
 
 /// One wide multiplication for each two words, none waiting for another. A general hash of the
-/// bytes took a tenth of a hit.
+/// bytes took a tenth of a hit. It is part of a shared table's format.
 #[inline(always)]
-fn hash(key: &[u64]) -> u64 {
+pub fn hash(key: &[u64]) -> u64 {
     const SALT: u64 = 0x9e37_79b9_7f4a_7c15;
     let fold = |a: u64, b: u64| {
         let product = u128::from(a) * u128::from(b);

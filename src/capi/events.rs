@@ -14,11 +14,22 @@ pub unsafe extern "C-unwind" fn rdma_get_cm_event(channel: *mut Channel, event: 
     // SAFETY: the caller's promise. On success `*event` is a live event.
     unsafe {
         let result = (stock_or_fail!().rdma_get_cm_event)(channel, event);
-        if result == 0 {
+        if result == 0 && !is_routine(&**event) {
             observe(&**event);
         }
         result
     }
+}
+
+/// A route that came from the cache, or is not ours, has nothing to teach us.
+#[inline(always)]
+fn is_routine(event: &CmEvent) -> bool {
+    event.kind == event::ROUTE_RESOLVED && !is_waiting(event.id)
+}
+
+#[inline(always)]
+fn is_waiting(id: *const CmId) -> bool {
+    RESOLVER.get().is_some_and(|resolver| resolver.is_waiting(id.addr()))
 }
 
 /// An unacked event keeps its id alive.
@@ -27,7 +38,7 @@ unsafe fn observe(event: &CmEvent) {
     const CONSUMER_REJECT: c_int = 28;
     let id = event.id;
     match event.kind {
-        event::ROUTE_RESOLVED | event::ROUTE_ERROR if RESOLVER.get().is_some_and(|r| r.is_waiting(id.addr())) => {
+        event::ROUTE_RESOLVED | event::ROUTE_ERROR if is_waiting(id) => {
             // SAFETY: the id is live, and so is its path if it has one.
             let path = unsafe { (*id).path.as_ref() }.filter(|_| event.kind == event::ROUTE_RESOLVED);
             notify(|resolver| resolver.route_ended(id.addr(), path.map(|path| path.record())));

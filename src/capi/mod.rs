@@ -37,6 +37,7 @@ fn caught<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
 }
 
 /// The same for any other work, which may pass cancellation points and clobber `errno`.
+#[inline(never)]
 fn guarded<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
     let (_no_cancel, saved) = (NoCancel::begin(), errno());
     let result = caught(work);
@@ -101,8 +102,12 @@ fn fail(errno: c_int) -> c_int {
 }
 
 /// Zero, or the error number. Unlike an `io::Error`, it needs no dropping.
+#[inline(always)]
 fn error_number(result: io::Result<()>) -> c_int {
-    result.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0)
+    match result {
+        Ok(()) => 0,
+        Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
+    }
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, caught, error_number, fail, guarded, notify, resolver};
 use crate::fabric::ucma::{OPTION_PATH, OPTION_TOS, event};
 use crate::fabric::{Gid, SockAddr};
-use crate::resolve::{Cached, Connection, VerbsPort};
+use crate::resolve::{Cached, Connection, IdRecord, VerbsPort};
 
 /// What librdmacm allows for a route where the caller names no timeout.
 pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
@@ -21,33 +21,39 @@ pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_resolve_route(id: *mut CmId, timeout_ms: c_int) -> c_int {
     let stock = stock_or_fail!();
-    // Asked first: once its event is queued, another thread may destroy an asynchronous id.
-    let synchronous = RESOLVER.get().is_some_and(|resolver| resolver.is_synchronous(id.addr()));
     // SAFETY: the caller's promise.
     unsafe {
         match start_route(stock, id, timeout_ms) {
             None => (stock.rdma_resolve_route)(id, timeout_ms),
-            Some(0) if synchronous => complete(stock, id),
-            Some(0) => 0,
-            Some(errno) => fail(errno),
+            Some(Ok(record)) if record.synchronous => complete(stock, id),
+            Some(Ok(_)) => 0,
+            Some(Err(errno)) => fail(errno),
         }
     }
 }
 
-/// `Some(0)` if the id will get one route event, or an error number. `None` if it is not ours.
-unsafe fn start_route(stock: &Stock, id: *const CmId, timeout_ms: c_int) -> Option<c_int> {
-    let timeout = Duration::from_millis(u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?);
+/// `Ok` if the id will get one route event, and `None` if it is not ours. Its record is from before that,
+/// since another thread may destroy an asynchronous id once the event is queued.
+#[inline(always)]
+unsafe fn start_route(stock: &Stock, id: *const CmId, timeout_ms: c_int) -> Option<Result<IdRecord, c_int>> {
+    let timeout_ms = u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?;
     let existing = RESOLVER.get()?;
-    // SAFETY: the caller's promise.
-    let connection = unsafe { connection(stock, id) }?;
-    match caught(|| Some(existing.cached_route(&connection)))? {
-        Cached::Injected(result) => Some(error_number(result)),
-        Cached::NotOurs => None,
-        Cached::Miss => guarded(|| resolver()?.resolve_route(&connection, timeout).map(error_number)),
-    }
+    let record = existing.id_record(id.addr())?;
+    // SAFETY: the caller's promise. A miss reads the id again, which spares the hit a copy.
+    let errno = unsafe {
+        match caught(|| Some(existing.cached_route(&connection(stock, id)?, record)))? {
+            Cached::Injected(result) => error_number(result),
+            Cached::NotOurs => return None,
+            Cached::Miss => guarded(|| {
+                resolver()?.resolve_route(&connection(stock, id)?, Duration::from_millis(timeout_ms)).map(error_number)
+            })?,
+        }
+    };
+    Some(if errno == 0 { Ok(record) } else { Err(errno) })
 }
 
 /// `None` unless the id has a resolved address and no route.
+#[inline(always)]
 unsafe fn connection<'a>(stock: &Stock, id: *const CmId) -> Option<Connection<'a>> {
     // SAFETY: the id is live, and librdmacm keeps its context and device for as long as it is.
     unsafe {
@@ -127,8 +133,10 @@ unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_in
     // SAFETY: the caller's promise.
     unsafe {
         let timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
-        start_route(stock, id, DEFAULT_TIMEOUT_MS)
-            .or_else(|| Some(error_number(stock.kernel_id(id)?.resolve_route(timeout))))
+        Some(match start_route(stock, id, DEFAULT_TIMEOUT_MS) {
+            Some(started) => started.err().unwrap_or(0),
+            None => error_number(stock.kernel_id(id)?.resolve_route(timeout)),
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The real librdmacm.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -36,10 +37,13 @@ functions! {
 }
 
 /// `None` only if librdmacm is not installed.
-#[inline]
+#[inline(always)]
 pub fn stock() -> Option<&'static Stock> {
     static STOCK: OnceBox<Stock> = OnceBox::new();
-    STOCK.get().or_else(|| guarded(|| STOCK.get_or_try_init(|| fork::excluded(find).map(Box::new).ok_or(())).ok()))
+    match STOCK.get() {
+        None => guarded(|| STOCK.get_or_try_init(|| fork::excluded(find).map(Box::new).ok_or(())).ok()),
+        found => found,
+    }
 }
 
 fn find() -> Option<Stock> {
@@ -83,11 +87,13 @@ impl Stock {
     ///
     /// # Safety
     /// `id` must be a live id that this library made.
+    #[inline(always)]
     pub unsafe fn kernel_id(&self, id: *const CmId) -> Option<ucma::Id> {
         static OFFSET: OnceNonZeroUsize = OnceNonZeroUsize::new();
-        let measure =
-            || OFFSET.get_or_try_init(|| self.handle_offset().and_then(std::num::NonZero::new).ok_or(())).ok();
-        let offset = OFFSET.get().or_else(|| guarded(measure))?;
+        let offset = match OFFSET.get() {
+            None => guarded(|| OFFSET.get_or_try_init(|| self.handle_offset().and_then(NonZero::new).ok_or(())).ok())?,
+            Some(offset) => offset,
+        };
         // SAFETY: the library itself reads a handle at this offset from every id.
         Some(unsafe {
             ucma::Id { channel: (*(*id).channel).fd, handle: id.byte_add(offset.get()).cast::<u32>().read() }

@@ -32,7 +32,7 @@ pub struct SockAddr {
 
 impl SockAddr {
     /// Copies an address that C code gave us. `None` for other families and short buffers.
-    #[inline]
+    #[inline(always)]
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let (mut address, significant) = (Self::default(), Self::significant(bytes));
         match <[u8; 8]>::try_from(significant) {

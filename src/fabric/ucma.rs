@@ -130,10 +130,12 @@ impl Id {
     }
 
     /// Gives the id its route. The kernel queues `ROUTE_RESOLVED` before this returns.
+    #[inline(always)]
     pub fn set_path(self, record: &PathRecord) -> io::Result<()> {
         self.set_option(OPTION_PATH, PathData::new(*record).as_bytes())
     }
 
+    #[inline(always)]
     fn set_option(self, (level, name): (c_int, c_int), value: &[u8]) -> io::Result<()> {
         let address = value.as_ptr().expose_provenance() as u64;
         let rest = [self.handle, level as u32, name as u32, value.len() as u32];

@@ -48,10 +48,12 @@ impl Ids {
     }
 
     /// Neighbours on the heap get neighbouring words, which keeps the pages touched few.
+    #[inline(always)]
     fn window(&self, id: usize) -> &[AtomicU64] {
         &self.0[(id / 512 + (id >> 26) * 4099) % WORDS..][..PROBES]
     }
 
+    #[inline(always)]
     fn word(&self, id: usize) -> Option<&AtomicU64> {
         self.window(id).iter().find(|word| is_about(word.load(Acquire), id))
     }
@@ -61,7 +63,7 @@ impl Ids {
         let _ = self.window(id).iter().find(|word| word.compare_exchange(0, record.pack(id), AcqRel, Acquire).is_ok());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: usize) -> Option<Record> {
         self.word(id).map(|word| Record::unpack(word.load(Acquire)))
     }

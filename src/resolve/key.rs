@@ -26,7 +26,8 @@ pub fn plain(request: &Request) -> Option<[u64; 7]> {
     }
     let [shape, kind] = head(request, node, service);
     // Words from both ends, which overlap unless the name fills them.
-    let (second, third) = if node.len() > 16 { (first_word(&node[8..]), first_word(&node[node.len() - 16..])) } else { (0, 0) };
+    let (second, third) =
+        if node.len() > 16 { (first_word(&node[8..]), first_word(&node[node.len() - 16..])) } else { (0, 0) };
     Some([shape, kind, first_word(node), last_word(node), last_word(service), second, third])
 }
 

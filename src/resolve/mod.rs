@@ -28,6 +28,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 pub use answers::{Answer, PlainAnswer};
 pub use attachments::VerbsPort;
+pub use ids::Record as IdRecord;
 pub use locations::{Location, Target};
 pub use paths::Found;
 pub use request::{Hints, Name, Request, flag, qp_type};

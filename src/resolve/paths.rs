@@ -69,30 +69,40 @@ pub enum Next {
 }
 
 impl Resolver {
+    #[inline(always)]
     pub(super) fn cached_path(&self, key: &PathKey, now: Moment) -> Option<Found> {
         let watched_until = self.freshness.watched(now)?;
-        let (user, system) = (self.paths.user()?, self.paths.system.get());
-        let (peer, ttl, ports_changed) = (key.ends.dgid, self.settings.ttl, self.freshness.ports_changed());
-        let usable = |entry: Entry, kind, changed: Moment, limit: Moment| {
-            let expires = entry.expires.min(limit).min(watched_until);
-            let found = Found { record: entry.record, source: Source::Table(kind), expires };
-            (entry.asked_at > changed && now < expires).then_some(found)
-        };
-
-        // The service hears the same port events and removes what they void, so its entries stand
-        // once it has checked in after ours. It stores a general key only where QoS is off.
-        let from_system = system.and_then(|system| {
-            let checked_at = Some(system.checked_at()).filter(|&checked_at| checked_at > ports_changed)?;
-            let (changed, limit) = (user.peer_changed_at(peer), system.vouched_until().min(checked_at + ttl));
-            [key.without_qos(), *key].iter().find_map(|key| usable(system.get(key)?, Kind::System, changed, limit))
-        });
-        from_system.or_else(|| {
-            let entry = user.get(&self.user_key(key))?;
-            let trapped = system.map_or(Moment::PAST, |system| system.changed_at(peer));
-            usable(entry, Kind::User, user.changed_at(peer).max(trapped).max(ports_changed), entry.asked_at + ttl)
-        })
+        let (user, peer) = (self.paths.user()?, key.ends.dgid);
+        let mut trapped = Moment::PAST;
+        if let Some(system) = self.paths.system.get() {
+            if let Some(found) = self.served_path(system, *key, user.peer_changed_at(peer), now, watched_until) {
+                return Some(found);
+            }
+            trapped = system.changed_at(peer);
+        }
+        let entry = user.get(&self.user_key(key))?;
+        let changed = user.changed_at(peer).max(trapped).max(self.freshness.ports_changed());
+        usable(entry, Kind::User, changed, now, watched_until.min(entry.asked_at + self.settings.ttl))
     }
 
+    /// The service hears the same port events and removes what they void, so its entries stand once it
+    /// has checked in after ours. It stores a general key only where QoS is off.
+    #[inline(never)]
+    fn served_path(
+        &self,
+        system: &PathTable,
+        key: PathKey,
+        changed: Moment,
+        now: Moment,
+        limit: Moment,
+    ) -> Option<Found> {
+        let ports_changed = self.freshness.ports_changed();
+        let checked_at = Some(system.checked_at()).filter(|&checked_at| checked_at > ports_changed)?;
+        let limit = limit.min(system.vouched_until()).min(checked_at + self.settings.ttl);
+        [key.without_qos(), key].iter().find_map(|key| usable(system.get(key)?, Kind::System, changed, now, limit))
+    }
+
+    #[inline(always)]
     fn user_key(&self, key: &PathKey) -> PathKey {
         if self.settings.qos_off { key.without_qos() } else { *key }
     }
@@ -188,6 +198,17 @@ impl Resolver {
             Err(cause) => log::warn!("{}: {cause}; it is ignored", location.path().display()),
         }
     }
+}
+
+/// The entry, if it was asked for after `changed` and neither it nor `limit` has run out.
+#[inline(always)]
+fn usable(entry: Entry, kind: Kind, changed: Moment, now: Moment, limit: Moment) -> Option<Found> {
+    let expires = entry.expires.min(limit);
+    (entry.asked_at > changed && now < expires).then_some(Found {
+        record: entry.record,
+        source: Source::Table(kind),
+        expires,
+    })
 }
 
 fn show(

@@ -28,6 +28,7 @@ pub struct Connection<'a> {
 }
 
 impl Connection<'_> {
+    #[inline(always)]
     fn key(&self, tos: u8, attachment: Attachment) -> Option<PathKey> {
         let query = PathQuery::of_connection(self.ends, &self.source, &self.destination, self.space, tos);
         Some(PathKey::new(query, attachment.get()?))
@@ -40,16 +41,15 @@ impl Connection<'_> {
 
 pub enum Cached {
     Injected(io::Result<()>),
-    /// The id is unknown to us, or its port has no SA.
+    /// Its port has no SA.
     NotOurs,
     Miss,
 }
 
 impl Resolver {
     /// The hit.
-    #[inline]
-    pub fn cached_route(&self, connection: &Connection) -> Cached {
-        let Some(record) = self.ids.get(connection.id) else { return Cached::NotOurs };
+    #[inline(always)]
+    pub fn cached_route(&self, connection: &Connection, record: Record) -> Cached {
         let now = Moment::coarse();
         let Some(attachment) = self.cached_attachment(Some(connection.port), &connection.ends, now) else {
             return Cached::Miss;
@@ -94,9 +94,11 @@ impl Resolver {
         Some(asked.inspect_err(|_| self.ids.set_waiting(connection.id, false)))
     }
 
+    #[inline(always)]
     fn inject(&self, connection: &Connection, found: &Found) -> io::Result<()> {
         self.count_hit(Hit::Route);
-        log::debug!("route to {}: from {}", connection.destination, found.source);
+        // The braces copy, so that only a hit that is logged needs these in memory.
+        log::debug!("route to {}: from {}", { connection.destination }, { found.source });
         connection.kernel.set_path(&found.record)
     }
 
@@ -104,8 +106,10 @@ impl Resolver {
         self.ids.insert(id, Record { tos: 0, synchronous, waiting: false });
     }
 
-    pub fn is_synchronous(&self, id: usize) -> bool {
-        self.ids.get(id).is_some_and(|record| record.synchronous)
+    /// `None` for an id that is left to librdmacm.
+    #[inline(always)]
+    pub fn id_record(&self, id: usize) -> Option<Record> {
+        self.ids.get(id)
     }
 
     pub fn tos_set(&self, id: usize, tos: u8) {
@@ -117,6 +121,7 @@ impl Resolver {
         self.work().waiting.is_held(id)
     }
 
+    #[inline(always)]
     pub fn is_waiting(&self, id: usize) -> bool {
         self.ids.get(id).is_some_and(|record| record.waiting)
     }

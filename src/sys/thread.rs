@@ -143,6 +143,16 @@ pub fn cpu() -> usize {
 /// A non-zero number that no other live thread has.
 #[inline(always)]
 pub fn current() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread pointer in the first word of this segment. Reading it spares a hit a call.
+    unsafe {
+        let pointer;
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
+        pointer
+    }
+    #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: no preconditions.
-    unsafe { libc::pthread_self() as u64 }
+    unsafe {
+        libc::pthread_self() as u64
+    }
 }
