@@ -40,6 +40,23 @@ static void call(const char *node, const char *service, const struct rdma_addrin
 	rdma_freeaddrinfo(info);
 }
 
+/* Calls that follow at once are hits, and must add the same as the one that made the answer. */
+static void call_warm(const char *node, const char *service, const struct rdma_addrinfo *hints)
+{
+	struct rdma_addrinfo *first = NULL, *second = NULL;
+
+	if (!rdma_getaddrinfo(node, service, hints, &first)) {
+		CHECK(!rdma_getaddrinfo(node, service, hints, &second));
+		if (first->ai_route_len && second->ai_route_len) {
+			CHECK(first->ai_src_len == second->ai_src_len && !memcmp(first->ai_route, second->ai_route, first->ai_route_len));
+			CHECK(!first->ai_src_len || !memcmp(first->ai_src_addr, second->ai_src_addr, first->ai_src_len));
+		}
+	}
+	call(node, service, hints);
+	rdma_freeaddrinfo(first);
+	rdma_freeaddrinfo(second);
+}
+
 static struct sockaddr_storage client, server;
 static struct sockaddr_in6 client6 = { .sin6_family = AF_INET6 }, server6 = { .sin6_family = AF_INET6 };
 static struct sockaddr_ib client_ib = { .sib_family = AF_IB, .sib_pkey = 0xffff }, server_ib;
@@ -72,6 +89,8 @@ static const struct rdma_addrinfo all_hints[] = {
 	{ .ai_port_space = RDMA_PS_IPOIB },
 	{ .ai_port_space = RDMA_PS_UDP },
 	{ .ai_port_space = 7, .ai_qp_type = 99 },
+	{ DESTINATION(server, 16) },
+	{ DESTINATION(server, sizeof(server)), .ai_flags = RAI_NOROUTE, .ai_family = AF_INET6 },
 	{ SOURCE(client, 16), DESTINATION(server, 16) },
 	{ SOURCE(client, sizeof(client)), DESTINATION(server, sizeof(server)), .ai_port_space = RDMA_PS_TCP },
 	{ SOURCE(client, 3), DESTINATION(server, 5) },
@@ -113,10 +132,10 @@ int main(void)
 		for (size_t n = 0; n < COUNT(nodes); n++)
 			/* The services are tried with the first few nodes only, to keep the emulated run short. */
 			for (size_t s = n < 4 ? 0 : 1; s < (n < 4 ? COUNT(services) : 2); s++) {
-				call(nodes[n], services[s], NULL);
+				(pass ? call_warm : call)(nodes[n], services[s], NULL);
 				for (size_t h = 0; h < COUNT(all_hints); h++)
 					if (!is_undefined(nodes[n], services[s], &all_hints[h]))
-						call(nodes[n], services[s], &all_hints[h]);
+						(pass ? call_warm : call)(nodes[n], services[s], &all_hints[h]);
 			}
 	printf("routes %d\n", routes);
 	return 0;
