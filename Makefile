@@ -11,7 +11,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where librdmacm is on the host that will run the library.
 STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
 
-.PHONY: all header setup demo test bench lint clean
+.PHONY: all header setup demo test rust-tests bench lint clean
 .DELETE_ON_ERROR:
 
 all: $(OUT)/rdmaresolve $(OUT)/rdmaresolve-dlopen/librdmacm.so.1
@@ -44,10 +44,12 @@ demo: setup
 	capi-tests/lab/lab --nodes 1024 capi-tests/demo
 
 test: setup
-	$(MAKE) -j2 all test-programs bench-programs
+	$(MAKE) -j3 all rust-tests test-programs bench-programs
 	$(MAKE) deb rpm
-	$(CARGO) test --locked
 	capi-tests/run
+
+rust-tests:
+	MAKEFLAGS= $(CARGO) test --locked
 
 bench: setup
 	$(MAKE) all test-programs bench-programs
