@@ -107,7 +107,7 @@ static typeof(&rdmaresolve_get_counters) get_counters;
 
 /* ---- Timing */
 
-enum form { BY_NAME, BY_ADDRESS, BY_HINTS };
+enum form { BY_NAME, BY_ADDRESS, BY_HINTS, BY_LONG_NAME };
 
 static struct call peers[PEERS];
 
@@ -142,7 +142,9 @@ static inline bool call(const struct contender *who, enum form form, struct call
 		hints.ai_dst_len = sizeof(peer->address);
 		assert(!who->resolve(NULL, NULL, &hints, &info));
 	} else {
-		assert(!who->resolve(form == BY_NAME ? "node1023" : peer->node, "7471", &plain, &info));
+		const char *name = form == BY_NAME ? "node1023" : "node1023.ib.cluster.of.some.example.org";
+
+		assert(!who->resolve(form == BY_ADDRESS ? peer->node : name, "7471", &plain, &info));
 	}
 	routed = info->ai_route_len;
 	who->release(info);
@@ -283,6 +285,8 @@ static void one_round(void)
 			report(rows[turn % 3], all[n], time_hits(all[n], turn % 3, 1));
 	if (!ours.resolve)
 		return;
+	for (int turn = 0; turn < 10; turn++)
+		report("long", all[turn % 2], time_hits(all[turn % 2], BY_LONG_NAME, 1));
 	for (int n = 0; n < 3; n++) {
 		report("threads", all[n], time_hits(all[n], BY_ADDRESS, 1) / time_accompanied(all[n], false, false));
 		/* A forked child would share stock's one connection to ibacm. */

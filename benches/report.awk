@@ -61,6 +61,7 @@ END {
     split("name address hints", forms)
     print "| Measure: median (quartiles) | Floor | Ours | Stock | Stock with ibacm |\n|---|---|---|---|---|"
     for (n = 1; n <= 3; n++) measured(forms[n], "Hit by " forms[n] ", ns")
+    measured("long", "Hit by a name of 39 bytes, ns")
     measured("spread", "Hit among 10,000 peers, ns")
     measured("writer", "Hit beside a busy writer, ns")
     measured("tail", "99.9th percentile of a hit, ns")
@@ -77,6 +78,7 @@ END {
 
     print "\n| Ratio or amount | Measured | Target | |\n|---|---|---|---|"
     for (n = 1; n <= 3; n++) target("Hit by " forms[n] " / floor", ratio(forms[n], "ours", "floor"), "at most", 2)
+    target("Hit by a name of 39 bytes / floor", ratio("long", "ours", "floor"), "at most", 2)
     for (n = 1; n <= 3; n++) target("ibacm / hit, by " forms[n], ratio(forms[n], "ibacm", "ours"), "at least", n == 1 ? 1000 : 150)
     target("Hit by address / stock with no route", ratio("address", "ours", "stock"), "at most", 1)
     target("Two threads' scaling / the floor's", ratio("threads", "ours", "floor"), "at least", 0.95)
