@@ -238,6 +238,17 @@ mod tests {
         }
     }
 
+    /// Releases share a table of the same version, so whatever changes this digest must raise `VERSION`.
+    #[test]
+    #[cfg(target_endian = "little")]
+    fn the_format_is_that_of_its_version() {
+        let table = PathTable::private(Kind::User).unwrap();
+        table.put(&key(1), Entry { asked_at: Moment(1), ..entry(1) });
+        table.claim(&key(2), Moment(1));
+        let digest = table.region.iter().fold(0u64, |sum, word| sum.wrapping_mul(31).wrapping_add(word.load(Relaxed)));
+        assert_eq!((VERSION, digest), (1, 1816405112078703350));
+    }
+
     #[test]
     fn a_reply_that_raced_a_change_is_dropped() {
         let table = PathTable::private(Kind::User).unwrap();

@@ -19,7 +19,7 @@ pub struct VerbsPort<'a> {
     pub number: u8,
 }
 
-pub struct Attachments(Private<4, 2, 128>);
+pub struct Attachments(Private<4, 2, 256>);
 
 impl Attachments {
     pub fn new() -> io::Result<Self> {

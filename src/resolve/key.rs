@@ -10,7 +10,7 @@ use super::namespace::Namespace;
 use super::{Request, flag};
 use crate::fabric::SockAddr;
 
-pub const WORDS: usize = 14;
+pub const WORDS: usize = 15;
 
 /// `None` unless the request is for a peer with a short name and service, from any source.
 #[inline(always)]

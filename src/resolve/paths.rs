@@ -73,14 +73,14 @@ impl Resolver {
     pub(super) fn cached_path(&self, key: &PathKey, now: Moment) -> Option<Found> {
         let watched_until = self.freshness.watched(now)?;
         let (user, peer) = (self.paths.user()?, key.ends.dgid);
-        let mut trapped = Moment::PAST;
-        if let Some(system) = self.paths.system.get() {
-            if let Some(found) = self.served_path(system, *key, user.peer_changed_at(peer), now, watched_until) {
-                return Some(found);
-            }
-            trapped = system.changed_at(peer);
+        let system = self.paths.system.get();
+        if let Some(system) = system
+            && let Some(found) = self.served_path(system, *key, user.peer_changed_at(peer), now, watched_until)
+        {
+            return Some(found);
         }
         let entry = user.get(&self.user_key(key))?;
+        let trapped = if let Some(system) = system { system.changed_at(peer) } else { Moment::PAST };
         let changed = user.changed_at(peer).max(trapped).max(self.freshness.ports_changed());
         usable(entry, Kind::User, changed, now, watched_until.min(entry.asked_at + self.settings.ttl))
     }
