@@ -127,6 +127,12 @@ impl Settings {
     }
 }
 
+/// A number alone is in `bare_unit`.
+pub fn parse_time(text: &str, bare_unit: &str) -> Result<Duration, humantime::DurationError> {
+    let unit = if text.ends_with(|c: char| c.is_ascii_digit()) { bare_unit } else { "" };
+    humantime::parse_duration(&format!("{}{unit}", text.to_ascii_lowercase()))
+}
+
 struct Value<'a> {
     key: &'a str,
     text: &'a str,
@@ -164,9 +170,7 @@ impl Value<'_> {
     }
 
     fn duration(&self, bare_unit: &str, allowed: RangeInclusive<Duration>) -> Result<Duration, String> {
-        let unit = if self.text.ends_with(|c: char| c.is_ascii_digit()) { bare_unit } else { "" };
-        let parsed = humantime::parse_duration(&format!("{}{unit}", self.text.to_ascii_lowercase()));
-        parsed.ok().filter(|span| allowed.contains(span)).ok_or_else(|| {
+        parse_time(self.text, bare_unit).ok().filter(|span| allowed.contains(span)).ok_or_else(|| {
             let [least, most] = [allowed.start(), allowed.end()].map(|&span| humantime::format_duration(span));
             self.expected(&format!("a time from {least} to {most}"))
         })

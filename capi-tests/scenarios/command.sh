@@ -28,7 +28,22 @@ test_query_names_the_cause_of_a_failure() {
     has "$output" "not a port"
     has "$output" "loopback"
     has "$output" "MTU 4096"
+    exits 1 "${CLI[@]}" query --source server node5
+    has "$output" "the source address is not this host's"
+    exits 1 "${CLI[@]}" query --pkey 0x8001 "$(gid 5)"
+    has "$output" "no port of this host is in partition 0x8001"
+    exits 2 "${CLI[@]}" query --port 70000 server
+    exits 2 "${CLI[@]}" warm 'node[4-'
     same "$("${CLI[@]}" query --json $'a"b\\\n' | jq -r '.[0].host')" $'a"b\\'
+}
+
+test_query_does_not_take_ibacm_for_the_sa() {
+    "$LAB/start-ibacm"
+    cat /run/ibacm.pid <(echo) >>/run/started
+    has "$("${CLI[@]}" query node7)" "(ibacm or the SA, "
+    has "$("${CLI[@]}" warm node8)" "sent to ibacm first"
+    pkill -KILL ibacm
+    eventually gone "$(</run/ibacm.pid)"
 }
 
 test_query_takes_a_source_and_a_tos() {
@@ -76,6 +91,9 @@ test_warm_cache_and_stats_agree_with_the_sa() {
     same "$("${CLI[@]}" stats --json | jq -c '[.user.sa_queries, .user.route_hits, .user.paths, .system]')" "[6,1,6,null]"
     has "$("${CLI[@]}" stats --prometheus)" 'rdmaresolve_sa_queries_total{table="user"} 6'
     "${CLI[@]}" stats | grep -E '^sa_queries +6 +- '
+
+    "${CLI[@]}" warm "[$(gid 9)]:7471" --timeout 30
+    same "$("${CLI[@]}" cache | awk -v gid="$(gid 9)" '$6 == gid { print $9 }' | sort | xargs)" "qos:0 traffic:0"
 }
 
 test_run_reports_and_keeps_the_exit_status() {
@@ -85,6 +103,9 @@ test_run_reports_and_keeps_the_exit_status() {
     exits 7 "${CLI[@]}" run sh -c 'exit 7'
     exits 143 "${CLI[@]}" run --report sh -c 'kill $$'
     exits 127 "${CLI[@]}" run ./no-such-program
+    exits 127 "${CLI[@]}" run --report ./no-such-program
+    install /dev/stdin /run/out/bare <<<'exit 9'
+    exits 9 "${CLI[@]}" run --report ./bare
 }
 
 # dlopen_hits COMMAND: a program that uses dlopen and dlsym gets hits only with --dlopen.
@@ -104,6 +125,7 @@ test_doctor_passes_a_sound_host() {
     exits 0 "${CLI[@]}" doctor --json
     same "$(jq -c 'map(.level) | unique' <<<"$output")" '["ok"]'
     has "$output" "LID $(truth 1 | field slid), SM at LID"
+    has "$output" "198.18.0.1 on ib0"
 }
 
 finds() {
@@ -121,6 +143,27 @@ test_doctor_finds_a_bad_line() {
     printf 'ttl 5\nroute_wait soon\n' >/etc/rdma/rdmaresolve.conf
     finds '/etc/rdma/rdmaresolve.conf:2: route_wait takes a time' "${CLI[@]}"
 }
+test_doctor_finds_a_log_that_cannot_be_written() { finds "cannot write the log" user RDMARESOLVE_LOG=/etc/log rdmaresolve; }
+test_doctor_finds_ipoib_without_an_address() {
+    ip -n spare address flush dev ib0
+    has "$(ip netns exec spare rdmaresolve doctor)" "warning  IPoIB"
+}
+test_doctor_tells_a_dead_service_from_a_stopped_one() {
+    export RDMARESOLVE_TTL=600
+    start_service
+    eventually doctor_says "service: running"
+    kill -HUP "$SERVICE"
+    wait "$SERVICE"
+    doctor_says "service: not running"
+    start_service
+    eventually doctor_says "service: running"
+    kill -STOP "$SERVICE"
+    eventually doctor_says "service: it hung"
+    kill -KILL "$SERVICE"
+    eventually gone "$SERVICE"
+    doctor_says "service: it died"
+}
+doctor_says() { has "$(rdmaresolve doctor)" "$1"; }
 test_doctor_finds_an_exposed_table() {
     ours probe route node5 1
     chmod 666 /dev/shm/rdmaresolve-1000/paths.v1

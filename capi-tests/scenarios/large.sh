@@ -7,8 +7,8 @@ source capi-tests/harness.sh
 test_it_waits_its_turn_and_serves_on_demand() {
     reset_count
     start_service
-    eventually logged service 'fetching all paths in'
-    note "$(grep -o 'fetching.*' /run/out/service.log)"
+    eventually logged service 'will fetch all paths'
+    note "$(grep -o 'will fetch.*' /run/out/service.log)"
     same "$(stock probe route node9000 1)" "$(stock probe route node9000 2)"
     same "$(rdmaresolve stats --json | jq -c '.system | [.route_misses <= 1, .route_hits >= 1]')" "[true,true]"
 }

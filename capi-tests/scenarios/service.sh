@@ -104,10 +104,10 @@ outlives_no_ttl() {
     move_quietly 9
     follows 9 $((ended + 3000 - $(now_ms)))
     same "$(ours probe route node10 1)" "$(truth 10)"
-    has "$(user rdmaresolve doctor)" "died or hung"
+    has "$(user rdmaresolve doctor)" "service: it $2"
 }
-test_a_killed_service() { outlives_no_ttl KILL; }
-test_a_stopped_service() { outlives_no_ttl STOP; }
+test_a_killed_service() { outlives_no_ttl KILL died; }
+test_a_stopped_service() { outlives_no_ttl STOP hung; }
 
 test_a_restarted_service_is_picked_up() {
     serving

@@ -10,6 +10,8 @@ use crate::clock::Moment;
 pub enum Failure {
     #[error("no neighbour answers for this address")]
     NoNeighbour,
+    #[error("the source address is not this host's")]
+    ForeignSource,
     #[error("the kernel cannot reach this address through an RDMA device: {0}")]
     Unreachable(io::Error),
     #[error("the address leads to no active InfiniBand or Omni-Path port in its partition")]
@@ -26,7 +28,11 @@ pub enum Failure {
 
 impl Failure {
     pub fn of_address(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::TimedOut { Self::NoNeighbour } else { Self::Unreachable(error) }
+        match error.kind() {
+            io::ErrorKind::TimedOut => Self::NoNeighbour,
+            io::ErrorKind::AddrNotAvailable => Self::ForeignSource,
+            _ => Self::Unreachable(error),
+        }
     }
 
     /// The kernel reports every refusal by the SA as `EINVAL`.

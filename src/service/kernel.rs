@@ -91,13 +91,24 @@ impl Wanted {
     }
 }
 
-/// The netlink port ids of the processes that answer the kernel's path queries.
-pub fn listeners() -> Vec<u32> {
+/// A process that answers the kernel's path queries, by its netlink port id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Listener(u32);
+
+impl Listener {
+    /// A process's first netlink socket has its pid for a port id. ibacm's may be systemd's, so it is
+    /// ibacm unless it is seen to be ours.
+    pub fn is_our_service(self) -> bool {
+        fs::read_to_string(format!("/proc/{}/comm", self.0)).is_ok_and(|name| name.trim_end() == "rdmaresolve")
+    }
+}
+
+pub fn listeners() -> Vec<Listener> {
     let table = fs::read_to_string("/proc/net/netlink").unwrap_or_default();
     let listener = |line: &str| {
         let [_, protocol, id, groups] = *line.split_whitespace().collect::<Vec<_>>().first_chunk()?;
         let listens = protocol.parse() == Ok(libc::NETLINK_RDMA) && u32::from_str_radix(groups, 16).ok()? & GROUP != 0;
-        id.parse().ok().filter(|_| listens)
+        id.parse().ok().filter(|_| listens).map(Listener)
     };
     table.lines().filter_map(listener).collect()
 }
@@ -111,10 +122,11 @@ pub struct Kernel {
 impl Kernel {
     /// Two answerers would race, so ibacm keeps the job for as long as it runs.
     pub fn listen_unless_taken(&mut self) {
-        let ours = self.socket.as_ref().map(|&(_, id)| id);
-        let outcome = if listeners().into_iter().any(|id| Some(id) != ours) {
+        let ours = self.socket.as_ref().map(|&(_, id)| Listener(id));
+        let outcome = if let Some(other) = listeners().into_iter().find(|&listener| Some(listener) != ours) {
             self.stop_listening();
-            "ibacm is running, so the kernel's path queries are left to it".to_owned()
+            let name = if other.is_our_service() { "another rdmaresolve service" } else { "ibacm" };
+            format!("{name} is running, so the kernel's path queries are left to it")
         } else if let Err(error) = self.listen() {
             format!("cannot answer the kernel's path queries: {error}")
         } else {

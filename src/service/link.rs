@@ -147,7 +147,7 @@ impl Link {
         }
         let due = *self.bulk_at.get_or_insert_with(|| {
             let due = pacer.refill_at(now, self.partitions.len(), fastrand::f64());
-            log::info!("{}: fetching all paths in {:.1} s", self.name, due.since(now).as_secs_f64());
+            log::info!("{}: will fetch all paths {:.1} s from now", self.name, due.since(now).as_secs_f64());
             due
         });
         if due > now {

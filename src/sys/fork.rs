@@ -2,6 +2,8 @@
 //! another library.
 
 use std::marker::PhantomData;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
@@ -59,6 +61,12 @@ impl<T: Sync> PerProcess<T> {
         }
         self.get()
     }
+}
+
+/// Has `spawn` use `execvp`, which like a shell runs a script that has no `#!` line. `posix_spawn` does not.
+pub fn with_execvp(command: &mut Command) -> &mut Command {
+    // SAFETY: the hook does nothing.
+    unsafe { command.pre_exec(|| Ok(())) }
 }
 
 static GATE: AtomicBool = AtomicBool::new(false);

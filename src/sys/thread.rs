@@ -88,6 +88,16 @@ pub fn is_real_time() -> bool {
     matches!(unsafe { libc::sched_getscheduler(0) } & !libc::SCHED_RESET_ON_FORK, libc::SCHED_FIFO | libc::SCHED_RR)
 }
 
+/// Whether the process was told to ignore this signal, as by `nohup`.
+pub fn is_ignored(signal: c_int) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only reads, and all zeros is a valid `sigaction`.
+    unsafe {
+        libc::sigaction(signal, ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Runs a write that may raise `SIGPIPE` or `SIGXFSZ` without either reaching the host.
 pub fn write_unsignalled(write: impl FnOnce() -> rustix::io::Result<usize>) {
     let _no_cancel = NoCancel::begin();

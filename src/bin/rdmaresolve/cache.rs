@@ -40,7 +40,7 @@ impl Cache {
         if !self.json {
             writeln!(
                 out,
-                "SOURCE  AGE   LEFT  SLID  DLID  DGID                       PKEY    SERVICE     CLASS  SL  MTU    GB/S"
+                "SOURCE  AGE   LEFT  SLID  DLID  DGID                       PKEY    SERVICE     CLASS       SL  MTU    GB/S"
             )?;
         }
         for (kind, key, Entry { record, asked_at, expires }) in entries {
@@ -48,8 +48,8 @@ impl Cache {
             let service = query.service.map(|service| format!("{:#x}", service.0.get()));
             let class = match query.class {
                 Class::Unstated => None,
-                Class::Qos(class) => Some(class),
-                Class::Traffic(class) => Some(class.into()),
+                Class::Qos(class) => Some(("qos", class)),
+                Class::Traffic(class) => Some(("traffic", class.into())),
             };
             if self.json {
                 rows.push(json!({
@@ -57,14 +57,15 @@ impl Cache {
                     "age_seconds": age.as_secs_f64(),
                     "seconds_left": left.as_secs_f64(),
                     "service_id": service,
-                    "class": class,
+                    "class": class.map(|(_, class)| class),
+                "class_kind": class.map(|(kind, _)| kind),
                     "path": path_json(&record),
                 }));
                 continue;
             }
             writeln!(
                 out,
-                "{:7} {:5} {:5} {:<5} {:<5} {:26} {}  {:11} {:6} {:<3} {:6} {}",
+                "{:7} {:5} {:5} {:<5} {:<5} {:26} {}  {:11} {:11} {:<3} {:6} {}",
                 label(kind),
                 format!("{}s", age.as_secs()),
                 format!("{}s", left.as_secs()),
@@ -73,7 +74,7 @@ impl Cache {
                 key.ends.dgid.to_string(),
                 key.ends.pkey,
                 service.as_deref().unwrap_or("any"),
-                class.map_or("any".to_owned(), |class| class.to_string()),
+                class.map_or("any".to_owned(), |(kind, class)| format!("{kind}:{class}")),
                 record.sl(),
                 or_unknown(record.mtu_bytes()),
                 or_unknown(record.rate_gbps()),
@@ -104,6 +105,7 @@ impl Flush {
         if self.system {
             ensure!(rustix::process::geteuid().is_root(), "only root can flush the service's paths");
             Request::Flush.send(&settings.service_dir).context("the service is not running")?;
+            ensure!(tables.system.is_some(), "the service does not respond; see `rdmaresolve doctor`");
         }
         tables.user.inspect(|table| table.note_change());
         writeln!(out, "dropped {} paths from your table", count(Kind::User))?;

@@ -1,12 +1,15 @@
 //! `rdmaresolve doctor`.
 
+use std::fs;
 use std::io::{self, Write};
+use std::os::unix::net::UnixDatagram;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use rdmaresolve::acm::{self, hosts::Hosts};
 use rdmaresolve::cache::files::{Location, Unusable};
+use rdmaresolve::cache::requests::socket_path;
 use rdmaresolve::clock::Moment;
 use rdmaresolve::fabric::port::Port;
 use rdmaresolve::fabric::ucma::{self, Channel};
@@ -14,8 +17,9 @@ use rdmaresolve::fabric::verbs::Events;
 use rdmaresolve::fabric::{Endpoints, PKey, PathQuery, PortSpace, SockAddr};
 use rdmaresolve::resolve::Target;
 use rdmaresolve::service::kernel;
-use rdmaresolve::settings::Settings;
+use rdmaresolve::settings::{LogTarget, Settings};
 use rdmaresolve::sys::library::Library;
+use rustix::fs::{Access, access};
 use serde_json::json;
 
 use crate::output::{print_json, time};
@@ -51,9 +55,10 @@ impl Doctor {
         let settings = findings.check_settings();
         findings.check_libraries();
         findings.check_ports();
+        findings.check_ipoib();
         findings.check_user_table(&settings);
-        let service_runs = findings.check_service(&settings);
-        findings.check_ibacm(service_runs);
+        findings.check_service(&settings);
+        findings.check_ibacm();
 
         if self.json {
             let list = findings.0.iter().map(|Finding { level, subject, text, remedy }| {
@@ -97,12 +102,18 @@ impl Findings {
             problems.extend(skipped);
         }
         for problem in &problems {
-            self.flag(PROBLEM, "configuration", problem, "Correct or remove it. Until then it is skipped.");
+            self.flag(PROBLEM, "configuration", problem, "Correct it. Until then it is skipped.");
+        }
+        if let LogTarget::File(path) = &settings.log
+            && let Err(error) = access(path.parent().filter(|_| !path.exists()).unwrap_or(path), Access::WRITE_OK)
+        {
+            let text = format!("cannot write the log to {}: {error}", path.display());
+            self.flag(PROBLEM, "configuration", text, "Set log to a file that you may write, or to stderr.");
         }
         if settings.disable {
             let remedy = "Unset RDMARESOLVE_DISABLE, or remove the disable line.";
             self.flag(WARNING, "configuration", "the library is disabled and passes every call through", remedy);
-        } else if problems.is_empty() {
+        } else {
             let qos = if settings.qos_off { "off" } else { "auto" };
             self.fine(
                 "configuration",
@@ -195,6 +206,25 @@ impl Findings {
         }
     }
 
+    fn check_ipoib(&mut self) {
+        let is_ipoib = |name: &str| {
+            fs::read_to_string(format!("/sys/class/net/{name}/type"))
+                .is_ok_and(|kind| kind.trim().parse() == Ok(libc::ARPHRD_INFINIBAND))
+        };
+        // An alias is listed as `ib0:1`.
+        let usable = if_addrs::get_if_addrs()
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|link| link.is_oper_up() && link.name.split(':').next().is_some_and(is_ipoib));
+        let addresses: Vec<_> = usable.map(|link| format!("{} on {}", link.ip(), link.name)).collect();
+        if !addresses.is_empty() {
+            self.fine("IPoIB", addresses.join(", "));
+        } else if Port::with_sa().next().is_some() {
+            let text = "no interface is up and has an address, so InfiniBand peers can be reached only by GID";
+            self.flag(WARNING, "IPoIB", text, "Run `modprobe ib_ipoib`, give the interface an address and set it up.");
+        }
+    }
+
     fn check_user_table(&mut self, settings: &Settings) {
         let location = Location::user(&settings.table_dir);
         let path = location.path();
@@ -223,18 +253,20 @@ impl Findings {
         }
     }
 
-    fn check_service(&mut self, settings: &Settings) -> bool {
+    fn check_service(&mut self, settings: &Settings) {
+        /// It checks in four times a second.
+        const SILENCE: Duration = Duration::from_secs(3);
         let location = Location::system(&settings.service_dir);
+        let listens =
+            UnixDatagram::unbound().and_then(|socket| socket.connect(socket_path(&settings.service_dir))).is_ok();
         match location.map() {
-            Ok(table) if is_vouched_for(&table) => {
+            Ok(table) if is_vouched_for(&table) && listens && Moment::now() < table.checked_at() + SILENCE => {
                 self.fine("service", format!("running, with {} paths", table.entries(Moment::now()).count()));
-                return true;
             }
             Ok(table) if table.vouched_until() != Moment::PAST => {
-                let text = format!(
-                    "it died or hung {} ago, so its table is ignored",
-                    time(Moment::now().since(table.checked_at()))
-                );
+                let (fate, ago) =
+                    (if listens { "hung" } else { "died" }, time(Moment::now().since(table.checked_at())));
+                let text = format!("it {fate} {ago} ago, and its table is ignored from one ttl after that");
                 self.flag(WARNING, "service", text, "Run `systemctl restart rdmaresolve`.");
             }
             Ok(_) | Err(Unusable::Missing) => self.fine("service", "not running; it is optional"),
@@ -248,13 +280,11 @@ impl Findings {
                 );
             }
         }
-        false
     }
 
-    fn check_ibacm(&mut self, service_runs: bool) {
+    fn check_ibacm(&mut self) {
         let answers = acm::client::first_endpoint(Moment::now() + Duration::from_secs(1));
-        let has_kernel =
-            kernel::listeners().into_iter().any(|id| !service_runs || process_name(id).as_deref() == Some("ibacm"));
+        let has_kernel = kernel::listeners().into_iter().any(|listener| !listener.is_our_service());
         let remedy =
             "Unless it alone knows some of your names, run `systemctl disable --now ibacm.socket ibacm.service`.";
         match answers {
@@ -268,9 +298,4 @@ impl Findings {
             _ => self.fine("ibacm", "not running"),
         }
     }
-}
-
-/// A process's first netlink socket has its pid for a port id.
-fn process_name(id: u32) -> Option<String> {
-    std::fs::read_to_string(format!("/proc/{id}/comm")).ok().map(|name| name.trim_end().to_owned())
 }

@@ -13,6 +13,10 @@ pub fn expand(list: &str, limit: usize) -> Result<Vec<String>> {
     });
     let mut hosts = Vec::new();
     for mut rest in items.map(str::trim).filter(|item| !item.is_empty()) {
+        if bracketed_address(rest).is_some() {
+            hosts.push(rest.to_owned());
+            continue;
+        }
         let mut names = vec![String::new()];
         while let Some((text, after)) = rest.split_once('[') {
             let (ranges, after) = after.split_once(']').with_context(malformed)?;
@@ -31,6 +35,11 @@ pub fn expand(list: &str, limit: usize) -> Result<Vec<String>> {
     Ok(hosts)
 }
 
+/// The IPv6 text in `[fd00::1]` or `[fd00::1]:7471`.
+pub fn bracketed_address(item: &str) -> Option<&str> {
+    Some(item.strip_prefix('[')?.split_once(']')?.0).filter(|inside| inside.contains(':'))
+}
+
 /// The lower bound's digits set the padding.
 fn range(text: &str) -> Option<(std::ops::RangeInclusive<u32>, usize)> {
     let (low, high) = text.split_once('-').unwrap_or((text, text));
@@ -46,6 +55,7 @@ mod tests {
     fn ranges_multiply_and_keep_their_padding() {
         assert_eq!(expand("n[008-010],login_1, x[7,9]", 6).unwrap(), ["n008", "n009", "n010", "login_1", "x7", "x9"]);
         assert_eq!(expand("r[1-2]n[9-10].ib", 4).unwrap(), ["r1n9.ib", "r1n10.ib", "r2n9.ib", "r2n10.ib"]);
+        assert_eq!(expand("[fd00::2]:7471,[1-2]n", 3).unwrap(), ["[fd00::2]:7471", "1n", "2n"]);
     }
 
     #[test]

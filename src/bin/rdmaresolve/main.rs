@@ -24,14 +24,16 @@ use rdmaresolve::settings::Settings;
 
 /// Cached address and route resolution for RDMA programs
 #[derive(Parser)]
-#[command(name = "rdmaresolve", version, after_long_help = EXIT_CODES)]
+#[command(name = "rdmaresolve", version, after_long_help = NOTES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
 }
 
-const EXIT_CODES: &str = "Exit status: 0 on success, 1 if something failed or did not resolve, 2 for bad usage, and 3 if \
-                          `query --verify` found a difference. `run` exits as its command does.";
+const NOTES: &str = "Exit status: 0 on success, 1 if something failed or did not resolve, 2 for bad usage, and 3 if \
+                     `query --verify` found a difference. `run` exits as its command does.\n\n\
+                     Settings come from /etc/rdma/rdmaresolve.conf and from variables such as RDMARESOLVE_LOG=stderr. \
+                     configuration.md, in share/doc/rdmaresolve/docs, describes them.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -61,10 +63,11 @@ fn main() -> ExitCode {
         Command::Manual(command) => command.run(),
     };
     result.unwrap_or_else(|error| {
-        // A reader such as `head` has seen enough.
-        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-            complain(format_args!("{error:#}"));
+        // A reader such as `head` has seen enough. The status is that of a program which the signal ends.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::from(128 + libc::SIGPIPE as u8);
         }
+        complain(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rdmaresolve::fabric::port::Port;
 use rdmaresolve::fabric::{AF_IB, PKey, PortSpace, SockAddr};
 use rdmaresolve::resolve::{Hints, Request, Resolver, Source, Target, flag, qp_type};
 
@@ -13,7 +14,7 @@ pub struct Options {
     #[arg(short, long, value_name = "ADDRESS")]
     source: Option<String>,
     /// The port number, for hosts written without one. It can matter under QoS
-    #[arg(short, long, default_value = "0")]
+    #[arg(short, long, default_value = "0", value_parser = port_or_service)]
     port: String,
     /// The type of service that the program sets, from 0 to 255. It applies to IPv4 only
     #[arg(long, default_value_t = 0, value_parser = number::<u8>)]
@@ -31,8 +32,16 @@ pub struct Options {
 
 fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
     let text = text.to_ascii_lowercase();
-    let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16))?;
+    let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
+    let value = value.ok().context("expected a number, with 0x before it if it is in hex")?;
     T::try_from(value).map_err(|_| anyhow!("{value} is too large"))
+}
+
+/// getaddrinfo would wrap a large number around.
+fn port_or_service(text: &str) -> Result<String> {
+    let is_valid = text.contains(char::is_alphabetic) || text.parse::<u16>().is_ok();
+    ensure!(is_valid, "{text:?} is not a port from 0 to 65535");
+    Ok(text.to_owned())
 }
 
 /// Splits `host:port` or `[host]:port`. Bare IPv6 text has no port.
@@ -62,13 +71,17 @@ impl Options {
         );
         ensure!(
             !source.is_set() || source.family() == destination.family(),
-            "it and the source are of different families"
+            "the host and --source must both be IPv4, both IPv6 or both GIDs"
         );
         ensure!(self.tos == 0 || destination.family() == libc::AF_INET, "the kernel uses a ToS only with IPv4");
         ensure!(
             self.pkey.is_none() || destination.gid().is_some(),
             "--pkey needs a GID; an IP address has its interface's"
         );
+        if let Some(pkey) = self.pkey.map(PKey::new) {
+            let is_member = Port::with_sa().any(|port| port.pkeys().any(|own| own.same_partition(pkey)));
+            ensure!(is_member, "no port of this host is in partition {pkey}");
+        }
         Ok((Target::new(source, destination, self.space(), self.tos), named_by))
     }
 
@@ -77,11 +90,7 @@ impl Options {
     }
 
     fn address(&self, resolver: &Resolver, host: &str, port: &str) -> Result<(SockAddr, Source)> {
-        // getaddrinfo would wrap it around.
-        ensure!(
-            !port.bytes().all(|c| c.is_ascii_digit()) || port.parse::<u16>().is_ok(),
-            "{port:?} is not a port from 0 to 65535"
-        );
+        let port = port_or_service(port)?;
         let is_gid = self.gid || host.parse().is_ok_and(|ip: Ipv6Addr| ip.is_unicast_link_local());
         ensure!(!is_gid || host.parse::<Ipv6Addr>().is_ok(), "{host:?} is not a GID, such as fe80::2:c903:0:1");
         let (flags, family) = if is_gid { (flag::FAMILY | flag::NUMERIC_HOST, AF_IB) } else { (0, libc::AF_UNSPEC) };

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use rdmaresolve::clock::Moment;
 use rdmaresolve::fabric::{PathRecord, SockAddr};
 use rdmaresolve::resolve::{Resolver, Source};
@@ -38,7 +38,7 @@ struct Step {
     name: &'static str,
     text: String,
     json: Value,
-    source: Source,
+    source: String,
     took: Duration,
 }
 
@@ -68,11 +68,21 @@ impl Query {
     }
 
     fn resolve(&self, resolver: &'static Resolver, source: SockAddr, host: &str, report: &mut Report) -> Result<()> {
+        ensure!(
+            !host.contains(',') && host.find('[').is_none_or(|at| at == 0),
+            "only `rdmaresolve warm` takes host lists"
+        );
         let began = Moment::now();
         let (target, named_by) = self.options.target(resolver, source, host)?;
         let (named_at, text) = (Moment::now(), target.destination.to_string());
         let json = json!({ "address": text });
-        report.steps.push(Step { name: "address", text, json, source: named_by, took: named_at.since(began) });
+        report.steps.push(Step {
+            name: "address",
+            text,
+            json,
+            source: named_by.to_string(),
+            took: named_at.since(began),
+        });
 
         let ticket = resolver.look_up(&target);
         resolver.wait_until(named_at + TIMEOUT, || ticket.outcome().is_some());
@@ -89,7 +99,7 @@ impl Query {
                     "pkey": ends.pkey.to_string(),
                     "source_address": from,
                 }),
-                source: located.source,
+                source: located.source.to_string(),
                 took: located.at.since(named_at),
             });
         }
@@ -99,7 +109,12 @@ impl Query {
             _ => bail!("no answer within {}", time(TIMEOUT)),
         };
         let (text, json, took) = (path_text(&found.record), path_json(&found.record), ended_at.since(located.at));
-        report.steps.push(Step { name: "path", text, json, source: found.source, took });
+        // The kernel does not say which of the two answered it.
+        let source = match (found.source, truth::go_between()) {
+            (Source::Sa, Some(cache)) => format!("{cache} or the SA"),
+            (source, _) => source.to_string(),
+        };
+        report.steps.push(Step { name: "path", text, json, source, took });
         if self.verify {
             let key = located.location.key(&target).ok_or_else(|| anyhow!("the port has no SA"))?;
             report.verified = Some((found.record, truth::ask(&target, key.query())));
@@ -147,7 +162,7 @@ impl Report {
         let mut object = json!({ "host": host, "error": self.error.as_ref().map(|error| format!("{error:#}")) });
         for step in &self.steps {
             object[step.name] = step.json.clone();
-            object[step.name]["answered_by"] = step.source.to_string().into();
+            object[step.name]["answered_by"] = step.source.as_str().into();
             object[step.name]["seconds"] = step.took.as_secs_f64().into();
         }
         if let Some((_, truth)) = &self.verified {

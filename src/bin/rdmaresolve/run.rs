@@ -9,6 +9,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use rdmaresolve::cache::counters::{self, Counter, Counters};
+use rdmaresolve::sys::fork::with_execvp;
 use rdmaresolve::sys::region::{Access, Region};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -93,7 +94,7 @@ impl Run {
 /// Waits for the program, passing on signals. Returns its status as a shell would.
 fn supervise(command: &mut Command) -> io::Result<u8> {
     let mut signals = SignalsInfo::<WithRawSiginfo>::new([SIGCHLD])?;
-    let mut child = command.spawn()?;
+    let mut child = with_execvp(command).spawn()?;
     // Only now, so that the program inherits what `nohup` ignores.
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
         .into_iter()

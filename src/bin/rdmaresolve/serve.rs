@@ -9,7 +9,8 @@ use log::LevelFilter;
 use rdmaresolve::logging;
 use rdmaresolve::service::Service;
 use rdmaresolve::settings::LogTarget;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use rdmaresolve::sys::thread::is_ignored;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 /// Serve paths to every user and to the kernel, in the foreground. Optional, and needs root
 #[derive(clap::Args)]
@@ -26,7 +27,7 @@ impl Serve {
     pub fn run(self) -> Result<ExitCode> {
         logging::start(&LogTarget::Stderr, if self.verbose { LevelFilter::Debug } else { LevelFilter::Info });
         let (stop, signalled) = UnixStream::pair()?;
-        for signal in [SIGINT, SIGTERM] {
+        for signal in [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
             signal_hook::low_level::pipe::register(signal, signalled.try_clone()?)?;
         }
         Service::start(crate::settings(), self.fetch_now)?.run(stop.as_raw_fd());

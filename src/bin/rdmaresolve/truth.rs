@@ -24,13 +24,18 @@ pub struct Truth {
     pub is_direct: bool,
 }
 
+/// The cache that the kernel asks before the SA, if there is one.
+pub fn go_between() -> Option<&'static str> {
+    kernel::listeners().first().map(|listener| if listener.is_our_service() { "the service" } else { "ibacm" })
+}
+
 /// Asks through umad where we may open it, and otherwise through the kernel.
 pub fn ask(target: &Target, query: PathQuery) -> Truth {
     let session = Port::owning(query.ends.sgid)
         .and_then(|port| Session::open(&port, &Events::open(&port.device).ok()?, false).ok());
     match session {
         Some(session) => Truth { path: through_umad(session, query), is_direct: true },
-        None => Truth { path: through_kernel(target), is_direct: kernel::listeners().is_empty() },
+        None => Truth { path: through_kernel(target), is_direct: go_between().is_none() },
     }
 }
 

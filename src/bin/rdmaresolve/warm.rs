@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::Write;
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -11,11 +12,11 @@ use indicatif::ProgressBar;
 use rdmaresolve::cache::counters::Counter;
 use rdmaresolve::cache::files::Location;
 use rdmaresolve::clock::Moment;
-use rdmaresolve::text_file;
+use rdmaresolve::{settings, text_file};
 use serde_json::json;
 
 use crate::output::{print_json, time};
-use crate::{complain, exit_code, hostlist, peer};
+use crate::{complain, exit_code, hostlist, peer, truth};
 
 /// What a user's table holds.
 const MOST_HOSTS: usize = 65_536;
@@ -27,19 +28,30 @@ const FILE_LIMIT: u64 = 16 << 20;
 #[derive(clap::Args)]
 pub struct Warm {
     /// Hosts, such as node[001-512],login1. With a slash in it, a host file
-    #[arg(value_name = "HOSTLIST", required_unless_present = "file")]
+    #[arg(value_name = "HOSTLIST", required_unless_present = "file", value_parser = list_or_file)]
     hosts: Vec<String>,
     /// Read hosts from the first word of each line, as in an MPI host file. - is standard input
     #[arg(short, long)]
     file: Vec<PathBuf>,
-    /// Stop waiting after this long
-    #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
+    /// Stop waiting after this many seconds, or a time such as 500ms
+    #[arg(long, default_value = "60", value_parser = seconds)]
     timeout: Duration,
     #[command(flatten)]
     options: peer::Options,
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+fn list_or_file(word: &str) -> Result<String> {
+    if !word.contains('/') {
+        hostlist::expand(word, MOST_HOSTS)?;
+    }
+    Ok(word.to_owned())
+}
+
+fn seconds(text: &str) -> Result<Duration, humantime::DurationError> {
+    settings::parse_time(text, "s")
 }
 
 impl Warm {
@@ -56,6 +68,9 @@ impl Warm {
                 Ok((target, _)) => {
                     named.push(host);
                     targets.push(target);
+                }
+                Err(error) if Path::new(host).is_file() => {
+                    failures.push((host, format!("{error:#}; to read the file of that name, use --file")));
                 }
                 Err(error) => failures.push((host, format!("{error:#}"))),
             }
@@ -80,7 +95,13 @@ impl Warm {
             print_json(out, &report)?;
         } else {
             failures.iter().for_each(|(host, error)| complain(format_args!("{}: {error}", host.escape_debug())));
-            writeln!(out, "{resolved} of {} hosts resolved in {}, with {queries} SA queries", hosts.len(), time(took))?;
+            let through = truth::go_between().map(|cache| format!(" (sent to {cache} first)")).unwrap_or_default();
+            writeln!(
+                out,
+                "{resolved} of {} hosts resolved in {}, with {queries} SA queries{through}",
+                hosts.len(),
+                time(took)
+            )?;
         }
         let table = Location::user(&resolver.settings.table_dir);
         if let (1.., Err(cause)) = (resolved, table.map()) {
@@ -114,10 +135,14 @@ impl Warm {
     }
 }
 
-/// Drops what MPI host files put after a name: `slots=4`, or `:4`.
+/// Drops what MPI host files put after a name: `slots=4`, `:4` or `:4:ifhn=ib0`.
 fn host_on(line: &str) -> &str {
     let word = line.split_whitespace().next().unwrap_or_default();
-    word.split_once(':').filter(|(_, rest)| !rest.contains(':')).map_or(word, |(host, _)| host)
+    if let Some(address) = hostlist::bracketed_address(word) {
+        return address;
+    }
+    let is_ipv6 = word.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok());
+    word.split_once(':').filter(|_| !is_ipv6).map_or(word, |(host, _)| host)
 }
 
 #[derive(Default)]
@@ -148,5 +173,9 @@ mod tests {
     #[test]
     fn slot_counts_are_not_ports() {
         assert_eq!(["a slots=4", "b:16", "fe80::1"].map(host_on), ["a", "b", "fe80::1"]);
+        assert_eq!(
+            ["c:2:ifhn=c", "[fd00::1]:4", "fe80::1%ib0", "[1-2]n:4"].map(host_on),
+            ["c", "fd00::1", "fe80::1%ib0", "[1-2]n"]
+        );
     }
 }
