@@ -70,8 +70,9 @@ impl Resolver {
         }
         let attachment = self.attachment(&mut work, Some(connection.port), &connection.ends);
         connection.key(tos, attachment)?;
-        self.keep_watching(&mut work).ok()?;
+        // Making a table can outlast the trust that watching gives, so it comes first.
         self.attach_tables(&mut work.files);
+        self.keep_watching(&mut work).ok()?;
 
         // Catching up on events may have changed the attachment.
         let keyed_at = Moment::now();
