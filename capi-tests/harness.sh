@@ -58,7 +58,8 @@ gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 # ---- The SA
 
 reset_count() { echo reset >/proc/vib; }
-count() { sed -n "s/^sa_${1:-path_get} //p" /proc/vib; }
+# count [COUNTER]: by default the path queries, less IPoIB's own, which a neighbour probe can cause at any moment.
+count() { awk -v name="sa_${1:-}" '{ n[$1] = $2 } END { print name in n ? n[name] : n["sa_path_get"] - n["sa_path_ipoib"] }' /proc/vib; }
 gid() { printf 'fe80::2:c903:0:%x' $(($1 + 1)); }
 
 # truth NODE [SAQUERY OPTIONS]: the SA's record, in the form that `probe` prints.

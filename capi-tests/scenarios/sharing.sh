@@ -14,8 +14,8 @@ test_cmtime_asks_once() {
     eventually listening server $!
     reset_count
     ours cmtime -s server -c 200
-    note "$(count) queries"
-    at_most "$(count)" 3
+    note "$(count path_get) queries"
+    at_most "$(count path_get)" 3
 }
 
 shares_queries() {
