@@ -58,7 +58,7 @@ impl Cache {
                     "seconds_left": left.as_secs_f64(),
                     "service_id": service,
                     "class": class.map(|(_, class)| class),
-                "class_kind": class.map(|(kind, _)| kind),
+                    "class_kind": class.map(|(kind, _)| kind),
                     "path": path_json(&record),
                 }));
                 continue;

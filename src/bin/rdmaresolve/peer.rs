@@ -1,5 +1,6 @@
 //! Peers as they are written on the command line, and the options that say how to reach them.
 
+use std::cell::OnceCell;
 use std::ffi::CString;
 use std::net::Ipv6Addr;
 
@@ -28,6 +29,9 @@ pub struct Options {
     /// Resolve for datagrams (RDMA_PS_UDP) instead of connections
     #[arg(long)]
     datagram: bool,
+    /// Whether a port is in the partition. Finding out reads many files, and `warm` has many hosts.
+    #[arg(skip)]
+    is_member: OnceCell<bool>,
 }
 
 fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
@@ -79,8 +83,8 @@ impl Options {
             "--pkey needs a GID; an IP address has its interface's"
         );
         if let Some(pkey) = self.pkey.map(PKey::new) {
-            let is_member = Port::with_sa().any(|port| port.pkeys().any(|own| own.same_partition(pkey)));
-            ensure!(is_member, "no port of this host is in partition {pkey}");
+            let look = || Port::with_sa().any(|port| port.pkeys().any(|own| own.same_partition(pkey)));
+            ensure!(*self.is_member.get_or_init(look), "no port of this host is in partition {pkey}");
         }
         Ok((Target::new(source, destination, self.space(), self.tos), named_by))
     }
