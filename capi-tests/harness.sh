@@ -169,6 +169,11 @@ start_service() {
     export SERVICE
 }
 
+start_ibacm() {
+    "$LAB/start-ibacm"
+    cat /run/ibacm.pid <(echo) >>/run/started
+}
+
 # rxe0, with the address 10.9.0.1.
 add_roce_port() {
     modprobe -a crc32_generic rdma_rxe veth

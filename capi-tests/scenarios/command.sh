@@ -38,8 +38,7 @@ test_query_names_the_cause_of_a_failure() {
 }
 
 test_query_does_not_take_ibacm_for_the_sa() {
-    "$LAB/start-ibacm"
-    cat /run/ibacm.pid <(echo) >>/run/started
+    start_ibacm
     has "$("${CLI[@]}" query node7)" "(ibacm or the SA, "
     has "$("${CLI[@]}" warm node8)" "sent to ibacm first"
     pkill -KILL ibacm

@@ -210,15 +210,14 @@ test_af_ib_first_has_ibacms_shape() {
     RDMARESOLVE_AF_IB_FIRST=yes start_probe
     ask keep server 7471
     says "$(truth 1)" reconnect
-    start_ibacm
+    start_ibacm_with_extra_hosts
     eventually says "$(stock probe shape server 7471)" shape server 7471
     has "$(ask shape server 7471)" "family=27 source=gid route=72 connect=36 family=2"
 }
 
-start_ibacm() {
+start_ibacm_with_extra_hosts() {
     printf '%s\n' "acm-only $(gid 6)" "198.19.8.8 $(gid 8)" >>/run/ibacm_hosts.data
-    "$LAB/start-ibacm"
-    cat /run/ibacm.pid <(echo) >>/run/started
+    start_ibacm
 }
 resolves_through_ibacm() {
     says "$(truth 6)" info acm-only "$1" && says "$(truth 8)" info 198.19.8.8 "$1"
@@ -226,7 +225,7 @@ resolves_through_ibacm() {
 
 test_ibacm_running_stopped_and_restarted() {
     local pid
-    start_ibacm
+    start_ibacm_with_extra_hosts
     RDMARESOLVE_TTL=1 start_probe
     eventually resolves_through_ibacm 1
 
@@ -237,12 +236,12 @@ test_ibacm_running_stopped_and_restarted() {
     kill -KILL "$pid"
     eventually gone "$pid"
     says "$(truth 5)" keep node5 2
-    start_ibacm
+    start_ibacm_with_extra_hosts
     eventually resolves_through_ibacm 3
 }
 
 test_the_service_leaves_the_kernel_to_ibacm() {
-    start_ibacm
+    start_ibacm_with_extra_hosts
     serving
     logged service "ibacm is running"
     has "$(user rdmaresolve doctor)" "warning  ibacm"
