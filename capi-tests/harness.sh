@@ -19,6 +19,7 @@ VARIANT=()
 
 fail() { echo "$*"; return 1; }
 note() { echo "note: $*"; }
+field() { sed -E "s/.*\b$1=([^ ]*).*/\1/"; }
 now_ms() { echo $((${EPOCHREALTIME/./} / 1000)); }
 
 user() { timeout 120 "${AS_USER[@]}" "$@"; }
@@ -60,17 +61,24 @@ gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 reset_count() { echo reset >/proc/vib; }
 # count [COUNTER]: by default the path queries, less IPoIB's own, which a neighbour probe can cause at any moment.
 count() { awk -v name="sa_${1:-}" '{ n[$1] = $2 } END { print name in n ? n[name] : n["sa_path_get"] - n["sa_path_ipoib"] }' /proc/vib; }
+probes() { awk '$1 == "probes" { print $2 }' /proc/vib; }
+# sa COMMAND...: makes the SA busy or guarded until the test ends.
+sa() {
+    local command
+    for command; do echo "sa $command" >/proc/vib; done
+}
 gid() { printf 'fe80::2:c903:0:%x' $(($1 + 1)); }
 
 # truth NODE [SAQUERY OPTIONS]: the SA's record, in the form that `probe` prints.
 # saquery's requests count as path_table.
 truth() {
-    local key value
+    local key value records
     local -A field
-    while IFS=' ' read -r key value; do field[$key]=$value; done < <(
-        saquery PR --sgid "$(gid 0)" --dgid "$(gid "$1")" --pkey 0xffff --reversible 1 --numb_path 1 "${@:2}" |
-            sed -n 's/^\t*\([a-z_]*\)\.\.\.*/\1 /p'
-    )
+    records=$(saquery PR --sgid "$(gid 0)" --dgid "$(gid "$1")" --pkey 0xffff --reversible 1 --numb_path 1 "${@:2}" 2>&1) ||
+        fail "saquery failed: $records" || return
+    while IFS=' ' read -r key value; do
+        field[$key]=$value
+    done < <(sed -n 's/^\t*\([a-z_]*\)\.\.\.*/\1 /p' <<<"$records")
     [[ -v 'field[dlid]' ]] || { echo "route failed: EINVAL" && return; }
     printf 'sgid=%s dgid=%s slid=%d dlid=%d pkey=%#x sl=%d mtu=%d rate=%d life=%d tclass=%d flow=%d hops=%d reversible=%d\n' \
         "${field[sgid]}" "${field[dgid]}" "${field[slid]}" "${field[dlid]}" "${field[pkey]}" "${field[sl]}" \

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <dirent.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -23,6 +24,25 @@ int run_case(int argc, char **argv, const struct test_case *cases, size_t count)
 		}
 	fprintf(stderr, "usage: %s CASE\n", argv[0]);
 	return 2;
+}
+
+bool has_word(char **words, const char *word)
+{
+	while (*words && strcmp(*words, word))
+		words++;
+	return *words;
+}
+
+void wait_at_gate(void)
+{
+	char byte;
+	int gate;
+
+	if (!getenv("GATE"))
+		return;
+	gate = open(getenv("GATE"), O_RDONLY);
+	fputs("ready\n", stderr);
+	CHECK(read(gate, &byte, 1) == 0);
 }
 
 double now_ms(void)
@@ -196,6 +216,15 @@ struct path_text describe_id(const struct rdma_cm_id *id)
 {
 	CHECK(id->route.num_paths == 1);
 	return describe(id->route.path_rec);
+}
+
+unsigned long add_to_digest(unsigned long digest, const struct rdma_cm_id *id)
+{
+	struct path_text path = describe_id(id);
+
+	for (const char *c = path.text; *c; c++)
+		digest = digest * 131 + *c;
+	return digest;
 }
 
 struct path_text describe_info(const struct rdma_addrinfo *info)

@@ -37,6 +37,9 @@ struct path_text {
 
 _Noreturn void check_failed(const char *file, int line, const char *condition);
 int run_case(int argc, char **argv, const struct test_case *cases, size_t count);
+bool has_word(char **words, const char *word);
+/* If GATE names a pipe, says "ready" and waits for its end. */
+void wait_at_gate(void);
 double now_ms(void);
 int open_descriptors(void);
 int threads(void);
@@ -64,3 +67,4 @@ struct rdma_addrinfo *info_with_route(const char *host, const char *service, con
 
 struct path_text describe_id(const struct rdma_cm_id *id);
 struct path_text describe_info(const struct rdma_addrinfo *info);
+unsigned long add_to_digest(unsigned long digest, const struct rdma_cm_id *id);

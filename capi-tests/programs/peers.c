@@ -6,17 +6,8 @@
  */
 #include "common.h"
 
-#include <fcntl.h>
-
 #define FIRST_PEER 4
 #define TIMEOUT_MS 20000
-
-static bool has_word(char **argv, const char *word)
-{
-	while (*argv && strcmp(*argv, word))
-		argv++;
-	return *argv;
-}
 
 int main(int argc, char **argv)
 {
@@ -27,17 +18,11 @@ int main(int argc, char **argv)
 	unsigned long digest = 0;
 	struct rdma_cm_event event;
 	double began, took;
-	char byte;
 
 	CHECK(count > 0 && channel && ids);
 	for (int i = 0; i < count; i++)
 		ids[i] = id_to_node(channel, same ? 1 : FIRST_PEER + i, atoi(argv[2]));
-	if (getenv("GATE")) {
-		int gate = open(getenv("GATE"), O_RDONLY);
-
-		fputs("ready\n", stderr);
-		CHECK(read(gate, &byte, 1) == 0);
-	}
+	wait_at_gate();
 
 	began = now_ms();
 	for (int i = 0; i < count; i++)
@@ -48,10 +33,7 @@ int main(int argc, char **argv)
 
 	CHECK(next_event(channel, 0, &event) < 0);
 	for (int i = 0; i < count; i++) {
-		struct path_text path = describe_id(ids[i]);
-
-		for (const char *c = path.text; *c; c++)
-			digest = digest * 131 + *c;
+		digest = add_to_digest(digest, ids[i]);
 		rdma_destroy_id(ids[i]);
 	}
 	printf("%016lx %.1f\n", digest, took);

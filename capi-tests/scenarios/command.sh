@@ -4,7 +4,6 @@
 
 source capi-tests/harness.sh
 
-field() { sed -E "s/.*\b$1=([^ ]*).*/\1/"; }
 CLI=(user rdmaresolve)
 
 test_query_shows_the_sas_path_and_who_answered() {

@@ -157,9 +157,13 @@ test_a_failure_counts_even_if_its_report_is_lost() {
 }
 
 test_with_the_sa_silent_hits_go_on_and_misses_fail() {
+    local path
+    path=$(truth 9)
+    has "$path" sgid=
     serving
     kill -STOP "$(</run/opensm.pid)"
-    same "$(stock probe route node9 1 timeout=500)" "$(ours probe route node9 1)"
+    same "$(stock probe route node9 1 timeout=500)" "$path"
+    same "$(ours probe route node9 1)" "$path"
     same "$(stock probe route fe80::99 1 gid timeout=500)" "route failed: ETIMEDOUT"
 }
 

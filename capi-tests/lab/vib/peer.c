@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0
+/*
+ * What a node with no adapter in this kernel answers, as its own kernel would.
+ */
+#include <rdma/ib_cm.h>
+
+#include "vib.h"
+
+#define SIDR_REQ 0x17
+#define SIDR_REP 0x18
+/* Port 0 of RDMA_PS_UDP, where nothing can listen. */
+#define PROBED_SERVICE 0x01110000
+
+struct sidr_request {
+	struct ib_mad_hdr hdr;
+	__be32 request_id;
+	__be16 pkey, reserved;
+	__be64 service_id;
+};
+
+struct sidr_reply {
+	struct ib_mad_hdr hdr;
+	__be32 request_id;
+	u8 status, reserved[7];
+	__be64 service_id;
+	u8 rest[212];
+} __packed;
+
+static bool is_sidr_request(const struct ib_mad_hdr *hdr)
+{
+	return hdr->mgmt_class == IB_MGMT_CLASS_CM && hdr->attr_id == cpu_to_be16(SIDR_REQ);
+}
+
+bool vib_is_probe(const void *mad)
+{
+	const struct sidr_request *request = mad;
+
+	return is_sidr_request(&request->hdr) && request->service_id == cpu_to_be64(PROBED_SERVICE);
+}
+
+/* Refuses a datagram connection request, since nothing listens. `sent` is how the request arrived. */
+void vib_peer_answer_mad(struct vib_node *peer, struct vib_node *asker, u16 asker_pkey_index,
+			 const struct ib_wc *sent, const struct ib_grh *grh, const void *mad)
+{
+	const struct sidr_request *request = mad;
+	struct ib_grh back = *grh;
+	struct sidr_reply reply = {
+		.hdr = request->hdr,
+		.request_id = request->request_id,
+		.status = IB_SIDR_UNSUPPORTED,
+		.service_id = request->service_id,
+	};
+	struct ib_wc wc = {
+		.opcode = IB_WC_RECV,
+		.wc_flags = sent->wc_flags & IB_WC_GRH,
+		.src_qp = 1,
+		.slid = vib_lid(peer) | sent->dlid_path_bits,
+		.dlid_path_bits = sent->slid - vib_lid(asker),
+		.sl = sent->sl,
+		.pkey_index = asker_pkey_index,
+	};
+
+	if (!is_sidr_request(&request->hdr) || (wc.wc_flags && !vib_has_gid(peer, &grh->dgid)))
+		return;
+	reply.hdr.attr_id = cpu_to_be16(SIDR_REP);
+	swap(back.sgid, back.dgid);
+	vib_deliver(asker, 1, wc, &back, &reply, sizeof(reply));
+}

@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0
+/*
+ * The wire in front of the subnet administrator. It counts requests, and can
+ * make the real SA behind it look busy or guarded.
+ */
+#include <linux/hrtimer.h>
+#include <rdma/ib_sa.h>
+
+#include "vib.h"
+
+/* OpenSM drops a request that has been queued for this long. */
+#define LONGEST_WAIT_MS 10000
+#define ATTR_SWITCH_INFO_REC 0x14
+
+enum kind { PATH, TABLE, TOPOLOGY, REPORT, OTHER, NO_REQUEST };
+static const char *const kind_names[] = { "path", "table", "topology", "report", "other" };
+
+struct queued_request {
+	struct list_head link;
+	ktime_t due;
+	struct vib_node *to;
+	struct ib_wc wc;
+	struct ib_grh grh;
+	struct ib_sa_mad mad;
+};
+
+static struct {
+	uint latency_ms, per_second, lose_one_in;
+	unsigned long dropped_kinds;
+	ktime_t free_at;
+} load;
+static LIST_HEAD(queue);
+static struct hrtimer timer;
+
+static enum kind kind_of(const struct ib_sa_mad *mad)
+{
+	const struct ib_mad_hdr *hdr = &mad->mad_hdr;
+
+	if (hdr->mgmt_class != IB_MGMT_CLASS_SUBN_ADM || (hdr->method & IB_MGMT_METHOD_RESP) ||
+	    mad->rmpp_hdr.rmpp_type > IB_MGMT_RMPP_TYPE_DATA)
+		return NO_REQUEST;
+	if (hdr->method == IB_MGMT_METHOD_REPORT)
+		return REPORT;
+	switch (be16_to_cpu(hdr->attr_id)) {
+	case IB_SA_ATTR_PATH_REC:
+		return hdr->method == IB_MGMT_METHOD_GET ? PATH : TABLE;
+	case IB_SA_ATTR_LINK_REC:
+	case ATTR_SWITCH_INFO_REC:
+		return TOPOLOGY;
+	default:
+		return OTHER;
+	}
+}
+
+static void count(enum kind kind, const struct ib_sa_mad *mad)
+{
+	vib_counters.path_get += kind == PATH;
+	/* Everyone else asks for a reversible path. */
+	vib_counters.path_ipoib += kind == PATH && !(mad->sa_hdr.comp_mask & IB_SA_PATH_REC_REVERSIBLE);
+	vib_counters.path_table += kind == TABLE;
+	vib_counters.other += kind == TOPOLOGY || kind == OTHER;
+	vib_counters.reports += kind == REPORT;
+}
+
+static enum hrtimer_restart deliver_due(struct hrtimer *unused)
+{
+	struct queued_request *request, *next;
+	unsigned long irq;
+
+	spin_lock_irqsave(&vib_lock, irq);
+	list_for_each_entry_safe(request, next, &queue, link) {
+		if (ktime_after(request->due, ktime_get())) {
+			hrtimer_start(&timer, request->due, HRTIMER_MODE_ABS);
+			break;
+		}
+		vib_deliver(request->to, 1, request->wc, &request->grh, &request->mad, sizeof(request->mad));
+		list_del(&request->link);
+		kfree(request);
+	}
+	spin_unlock_irqrestore(&vib_lock, irq);
+	return HRTIMER_NORESTART;
+}
+
+static void enqueue(struct vib_node *to, const struct ib_wc *wc, const struct ib_grh *grh,
+		    const struct ib_sa_mad *mad)
+{
+	ktime_t now = ktime_get(), start = max(now, load.free_at);
+	struct queued_request *request;
+
+	if (ktime_ms_delta(start, now) >= LONGEST_WAIT_MS)
+		return;
+	request = kmalloc(sizeof(*request), GFP_ATOMIC);
+	if (!request)
+		return;
+	load.free_at = ktime_add_ns(start, load.per_second ? NSEC_PER_SEC / load.per_second : 0);
+	*request = (struct queued_request){
+		.due = ktime_add_ms(load.free_at, load.latency_ms), .to = to, .wc = *wc, .grh = *grh, .mad = *mad,
+	};
+	if (list_empty(&queue))
+		hrtimer_start(&timer, request->due, HRTIMER_MODE_ABS);
+	list_add_tail(&request->link, &queue);
+}
+
+/* True if the packet has been queued or dropped, and so must not be delivered now. */
+bool vib_sa_takes(struct vib_node *to, const struct ib_wc *wc, const struct ib_grh *grh, const void *mad)
+{
+	enum kind kind = kind_of(mad);
+
+	count(kind, mad);
+	if (test_bit(kind, &load.dropped_kinds) ||
+	    (kind == PATH && load.lose_one_in && vib_counters.path_get % load.lose_one_in == 0))
+		return true;
+	if ((kind != PATH && kind != TABLE) || !(load.latency_ms || load.per_second))
+		return false;
+	enqueue(to, wc, grh, mad);
+	return true;
+}
+
+/* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN" or "drop KIND". */
+int vib_sa_command(const char *line)
+{
+	struct queued_request *request, *next;
+	int kind;
+
+	if (sysfs_streq(line, "idle")) {
+		memset(&load, 0, sizeof(load));
+		list_for_each_entry_safe(request, next, &queue, link)
+			kfree(request);
+		INIT_LIST_HEAD(&queue);
+		return 0;
+	}
+	if (str_has_prefix(line, "drop ")) {
+		kind = sysfs_match_string(kind_names, line + strlen("drop "));
+		if (kind >= 0)
+			__set_bit(kind, &load.dropped_kinds);
+		return min(kind, 0);
+	}
+	return sscanf(line, "latency %u", &load.latency_ms) || sscanf(line, "rate %u", &load.per_second) ||
+	       sscanf(line, "lose %u", &load.lose_one_in) ? 0 : -EINVAL;
+}
+
+void vib_sa_init(void)
+{
+	hrtimer_init(&timer, CLOCK_MONOTONIC, HRTIMER_MODE_ABS);
+	timer.function = deliver_due;
+}
