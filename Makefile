@@ -17,7 +17,7 @@ STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
 all: $(OUT)/rdmaresolve $(OUT)/rdmaresolve-dlopen/librdmacm.so.1
 
 # Cargo runs only if a source is newer, so `sudo make install` works where root has no Rust.
-$(OUT)/rdmaresolve: Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs')
+$(OUT)/rdmaresolve: Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs' -o -name Cargo.toml)
 	$(CARGO) build --release --locked --target-dir target
 	ln -sf librdmaresolve.so $(OUT)/librdmaresolve.so.0
 	touch $@
@@ -49,16 +49,16 @@ test: setup
 	capi-tests/run
 
 rust-tests:
-	MAKEFLAGS= $(CARGO) test --locked
+	MAKEFLAGS= $(CARGO) test --locked --workspace
 
 bench: setup
 	$(MAKE) all test-programs bench-programs
 	benches/run
 
 lint: setup
-	$(CARGO) fmt --check
-	$(CARGO) check --locked
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) fmt --all --check
+	$(CARGO) check --locked --workspace
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck -x $$(git grep -lE '^(#!/bin/bash|# shellcheck shell=)')
 
 clean:

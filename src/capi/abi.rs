@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::{ptr, slice};
 
-use crate::fabric::verbs::Context;
-use crate::fabric::{Endpoints, Gid, Lid, PKey, PathRecord, PortSpace};
+use drivers::verbs::Context;
+use wire::{Endpoints, Gid, Lid, PKey, PathRecord, PortSpace};
 
 /// `struct rdma_addrinfo`.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ pub unsafe fn bytes<'a>(start: *const u8, length: usize) -> Option<&'a [u8]> {
 
 /// `struct rdma_event_channel`.
 #[repr(C)]
-pub struct Channel {
+pub struct EventChannel {
     pub fd: c_int,
 }
 
@@ -71,7 +71,7 @@ pub struct Channel {
 #[repr(C)]
 pub struct CmId {
     pub verbs: *const Context,
-    pub channel: *mut Channel,
+    pub channel: *mut EventChannel,
     context: *mut c_void,
     qp: *mut c_void,
     pub source: [u8; 128],

@@ -7,10 +7,11 @@ use std::ptr;
 use super::abi::{AddrInfo, CmId, bytes};
 use super::stock::{stock, stock_or_fail};
 use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
-use crate::clock::Moment;
-use crate::fabric::{PathData, PathRecord};
-use crate::resolve::{Answer, Hints, Request, Resolver, flag};
-use crate::sys::nss;
+use drivers::clock;
+use drivers::sys::nss;
+use resolver::resolve::{Answer, Hints, Request, Resolver, flag};
+use wire::Moment;
+use wire::{PathData, PathRecord};
 
 /// # Safety
 /// As for librdmacm's: each argument is null or valid, and `result` is writable.
@@ -22,7 +23,7 @@ pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
     result: *mut *mut AddrInfo,
 ) -> c_int {
     let hit = caught(|| {
-        let (resolver, now) = (RESOLVER.get()?, Moment::coarse());
+        let (resolver, now) = (RESOLVER.get()?, clock::coarse());
         // SAFETY: the caller's promise.
         unsafe {
             let result = result.as_mut()?;
@@ -81,7 +82,7 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
         return None;
     }
     let hit = caught(|| {
-        let (resolver, now) = (RESOLVER.get()?, Moment::coarse());
+        let (resolver, now) = (RESOLVER.get()?, clock::coarse());
         Some(deliver(resolver, request, resolver.cached(request, now, &mut Answer::default())?, result))
     });
     if hit.is_some() {
@@ -92,7 +93,7 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
         Some((resolver, resolver.known_name(request)))
     })?;
     let named = known.map(Ok).or_else(|| {
-        let asked_at = Moment::now();
+        let asked_at = clock::now();
         let found = nss::look_up(request.node, request.service, request.nss_hints());
         guarded(|| Some(resolver.name_after(request, found, asked_at)))
     })?;

@@ -13,8 +13,8 @@ use super::list::OurRoute;
 use super::route::{DEFAULT_TIMEOUT_MS, rdma_resolve_route};
 use super::stock::{Stock, stock_or_fail};
 use super::{errno, fail, guarded, resolver};
-use crate::fabric::PathData;
-use crate::resolve::{Source, flag, qp_type};
+use resolver::resolve::{Source, flag, qp_type};
+use wire::PathData;
 
 /// Where `struct ibv_qp_init_attr` keeps `qp_type`.
 const QP_TYPE_OFFSET: usize = 52;

@@ -2,15 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::abi::{Channel, CmEvent, CmId};
+use super::abi::{CmEvent, CmId, EventChannel};
 use super::stock::stock_or_fail;
 use super::{RESOLVER, errno, notify};
-use crate::fabric::ucma::event;
+use drivers::ucma::event;
 
 /// # Safety
 /// `channel` is live, and `event` is null or writable.
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn rdma_get_cm_event(channel: *mut Channel, event: *mut *mut CmEvent) -> c_int {
+pub unsafe extern "C-unwind" fn rdma_get_cm_event(channel: *mut EventChannel, event: *mut *mut CmEvent) -> c_int {
     // SAFETY: the caller's promise. On success `*event` is a live event.
     unsafe {
         let result = (stock_or_fail!().rdma_get_cm_event)(channel, event);

@@ -2,16 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::abi::{Channel, CmId};
+use super::abi::{CmId, EventChannel};
 use super::stock::{stock, stock_or_fail};
 use super::{RESOLVER, fail, guarded, notify, resolver};
-use crate::fabric::PortSpace;
+use wire::PortSpace;
 
 /// # Safety
 /// `channel` is null or live, and `id` is writable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_create_id(
-    channel: *mut Channel,
+    channel: *mut EventChannel,
     id: *mut *mut CmId,
     context: *mut c_void,
     space: PortSpace,
@@ -54,7 +54,7 @@ pub(super) fn release(id: *const CmId) -> bool {
 /// # Safety
 /// `id` is a live id, and `channel` is null or live.
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Channel) -> c_int {
+pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut EventChannel) -> c_int {
     if !release(id) {
         return fail(libc::EAGAIN);
     }
@@ -69,7 +69,7 @@ pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Cha
 /// # Safety
 /// `channel` is live.
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn rdma_destroy_event_channel(channel: *mut Channel) {
+pub unsafe extern "C-unwind" fn rdma_destroy_event_channel(channel: *mut EventChannel) {
     // SAFETY: the caller's promise.
     unsafe {
         notify(|resolver| resolver.channel_ending((*channel).fd));

@@ -7,8 +7,8 @@ use std::ptr;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::{AddrInfo, bytes};
-use crate::fabric::{AF_IB, PathData, PathRecord, PortSpace, SockAddr};
-use crate::resolve::{Answer, PlainAnswer, Request, flag};
+use resolver::resolve::{Answer, PlainAnswer, Request, flag};
+use wire::{AF_IB, PathData, PathRecord, PortSpace, SockAddr};
 
 /// Marks a route as ours, in a word that the kernel ignores and that survives copying. A program may
 /// come back with it long after it went stale.
@@ -29,7 +29,7 @@ impl OurRoute {
 
 /// One entry, before it is copied to the heap.
 #[derive(Clone, Copy)]
-struct Entry<'a> {
+struct Draft<'a> {
     head: AddrInfo,
     source: &'a [u8],
     destination: &'a [u8],
@@ -54,7 +54,7 @@ pub fn build(request: &Request, answer: &Answer, af_ib_first: bool) -> Option<*m
     let route = answer.route().map(|record| (record, MARK | u32::from(source_added)));
     let source = if source_added { answer.source.bytes() } else { source };
     let head = AddrInfo { flags, family, ..head };
-    let list = Entry { head, source, destination, route, connect: None }.allocate()?;
+    let list = Draft { head, source, destination, route, connect: None }.allocate()?;
     // SAFETY: the list has just been made.
     Some(if af_ib_first { unsafe { with_af_ib_first(list) }.unwrap_or(list) } else { list })
 }
@@ -70,9 +70,9 @@ pub fn build_plain(request: &Request, answer: PlainAnswer) -> Option<*mut AddrIn
         (0, libc::AF_INET, address.as_bytes())
     };
     let head = AddrInfo { flags, family, qp_type, port_space, ..AddrInfo::EMPTY };
-    let entry = Entry { head, source: &[], destination, route: None, connect: None };
+    let entry = Draft { head, source: &[], destination, route: None, connect: None };
     if answer.source.is_set() {
-        Entry { source: source.as_bytes(), route: Some((&answer.route, MARK | SOURCE_ADDED)), ..entry }.allocate()
+        Draft { source: source.as_bytes(), route: Some((&answer.route, MARK | SOURCE_ADDED)), ..entry }.allocate()
     } else {
         entry.allocate()
     }
@@ -106,7 +106,7 @@ fn boxed_address(bytes: &[u8]) -> *mut u8 {
     }
 }
 
-impl Entry<'_> {
+impl Draft<'_> {
     #[inline(always)]
     fn allocate(self) -> Option<*mut AddrInfo> {
         let (connect, connect_length) = self.connect.map_or((ptr::null_mut(), 0), |data| (boxed(|| data), data.len()));
@@ -160,7 +160,7 @@ unsafe fn with_af_ib_first(next: *mut AddrInfo) -> Option<*mut AddrInfo> {
     let end = |gid, port| SockAddr::ib(gid, pkey).with_flow(route.record.flow_label()).with_port_in(space, port);
     let (source, destination) = (end(sgid, source.port()), end(dgid, destination.port()));
     let (head, route) = (AddrInfo { family: AF_IB, next, ..ip }, Some((&route.record, MARK)));
-    Entry { head, source: source.bytes(), destination: destination.bytes(), route, connect }.allocate()
+    Draft { head, source: source.bytes(), destination: destination.bytes(), route, connect }.allocate()
 }
 
 /// The private data that lets a connection by GID reach a listener on an IP address.

@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 
 use super::{RESOLVER, errno, notify, set_errno};
-use crate::resolve::namespace;
+use resolver::resolve::namespace;
 
 // Both go straight to the kernel, as the C library's do. Programs call them between `fork` and
 // `exec`, where looking up the next definition could hang.

@@ -7,8 +7,8 @@ use std::{ptr, slice};
 use super::addrinfo::read_request;
 use super::stock::stock;
 use super::{fail, guarded, resolver};
-use crate::cache::counters::Counter;
-use crate::clock::Moment;
+use drivers::clock;
+use resolver::cache::counters::Counter;
 
 /// What this process has done since it started or was forked. Later releases only add fields at the end.
 #[repr(C)]
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn rdmaresolve_prefetch(
         // SAFETY: the caller's promise.
         let requests = nodes.iter().filter_map(|&node| unsafe { read_request(node, service, ptr::null()) });
         let targets: Vec<_> = requests.filter_map(|request| request.target(&resolver.name(&request).ok()?.0)).collect();
-        let (deadline, mut ready) = (Moment::now() + Duration::from_millis(timeout_ms), 0);
+        let (deadline, mut ready) = (clock::now() + Duration::from_millis(timeout_ms), 0);
         resolver
             .prefetch(&targets, deadline, |_, ticket| ready += c_int::from(matches!(ticket.outcome(), Some(Ok(_)))));
         Some(ready)

@@ -9,9 +9,9 @@ use super::events::rdma_get_cm_event;
 use super::list::OurRoute;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, caught, error_number, fail, guarded, notify, resolver};
-use crate::fabric::ucma::{OPTION_PATH, OPTION_TOS, event};
-use crate::fabric::{Gid, SockAddr};
-use crate::resolve::{Cached, Connection, IdRecord, VerbsPort};
+use drivers::ucma::{OPTION_PATH, OPTION_TOS, event};
+use resolver::resolve::{Cached, Connection, IdRecord, VerbsPort};
+use wire::{Gid, SockAddr};
 
 /// What librdmacm allows for a route where the caller names no timeout.
 pub const DEFAULT_TIMEOUT_MS: c_int = 2000;

@@ -9,25 +9,26 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use once_cell::race::{OnceBox, OnceNonZeroUsize};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::abi::{AddrInfo, Channel, CmEvent, CmId};
+use super::abi::{AddrInfo, CmEvent, CmId, EventChannel};
 use super::guarded;
-use crate::fabric::{PortSpace, ucma};
-use crate::resolve::flag;
-use crate::sys::fork;
-use crate::sys::library::{Library, functions};
+use drivers::sys::fork;
+use drivers::sys::library::{Library, functions};
+use drivers::ucma;
+use resolver::resolve::flag;
+use wire::PortSpace;
 
 functions! {
     pub struct Stock {
         rdma_getaddrinfo(*const c_char, *const c_char, *const AddrInfo, *mut *mut AddrInfo) -> c_int;
-        rdma_create_id(*mut Channel, *mut *mut CmId, *mut c_void, PortSpace) -> c_int;
+        rdma_create_id(*mut EventChannel, *mut *mut CmId, *mut c_void, PortSpace) -> c_int;
         rdma_destroy_id(*mut CmId) -> c_int;
-        rdma_migrate_id(*mut CmId, *mut Channel) -> c_int;
-        rdma_destroy_event_channel(*mut Channel);
+        rdma_migrate_id(*mut CmId, *mut EventChannel) -> c_int;
+        rdma_destroy_event_channel(*mut EventChannel);
         rdma_set_option(*mut CmId, c_int, c_int, *mut c_void, usize) -> c_int;
         rdma_resolve_addr(*mut CmId, *mut u8, *mut u8, c_int) -> c_int;
         rdma_resolve_route(*mut CmId, c_int) -> c_int;
         rdma_connect(*mut CmId, *mut c_void) -> c_int;
-        rdma_get_cm_event(*mut Channel, *mut *mut CmEvent) -> c_int;
+        rdma_get_cm_event(*mut EventChannel, *mut *mut CmEvent) -> c_int;
         rdma_ack_cm_event(*mut CmEvent) -> c_int;
         rdma_create_qp(*mut CmId, *mut c_void, *mut c_void) -> c_int;
         rdma_create_ep(*mut *mut CmId, *mut AddrInfo, *mut c_void, *mut c_void) -> c_int;
@@ -56,9 +57,9 @@ fn find() -> Option<Stock> {
 /// Gives the real library, or fails the calling export.
 macro_rules! stock_or_fail {
     () => {
-        match $crate::capi::stock::stock() {
+        match $crate::stock::stock() {
             Some(stock) => stock,
-            None => return $crate::capi::fail(libc::ENODEV),
+            None => return $crate::fail(libc::ENODEV),
         }
     };
 }
@@ -88,7 +89,7 @@ impl Stock {
     /// # Safety
     /// `id` must be a live id that this library made.
     #[inline(always)]
-    pub unsafe fn kernel_id(&self, id: *const CmId) -> Option<ucma::Id> {
+    pub unsafe fn kernel_id(&self, id: *const CmId) -> Option<ucma::KernelId> {
         static OFFSET: OnceNonZeroUsize = OnceNonZeroUsize::new();
         let offset = match OFFSET.get() {
             None => guarded(|| OFFSET.get_or_try_init(|| self.handle_offset().and_then(NonZero::new).ok_or(())).ok())?,
@@ -96,7 +97,7 @@ impl Stock {
         };
         // SAFETY: the library itself reads a handle at this offset from every id.
         Some(unsafe {
-            ucma::Id { channel: (*(*id).channel).fd, handle: id.byte_add(offset.get()).cast::<u32>().read() }
+            ucma::KernelId { channel: (*(*id).channel).fd, handle: id.byte_add(offset.get()).cast::<u32>().read() }
         })
     }
 
@@ -109,7 +110,7 @@ impl Stock {
 
         let (output, input) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
         let (mut dummy, mut channel) =
-            (Dummy(std::array::from_fn(|n| 4 * n as u32)), Channel { fd: input.as_raw_fd() });
+            (Dummy(std::array::from_fn(|n| 4 * n as u32)), EventChannel { fd: input.as_raw_fd() });
         let id = (&raw mut dummy).cast::<CmId>();
         // SAFETY: the dummy is larger than any id. The call reads only its channel and its handle.
         unsafe {
@@ -119,7 +120,7 @@ impl Stock {
         }
         let mut command = [0; 64];
         let length = rustix::io::read(&output, &mut command).ok()?;
-        let offset = ucma::Id::handle_in_set_option(&command[..length])? as usize;
+        let offset = ucma::KernelId::handle_in_set_option(&command[..length])? as usize;
         (size_of::<CmId>()..size_of::<Dummy>()).contains(&offset).then_some(offset)
     }
 }

@@ -1,0 +1,125 @@
+//! Peers as they are written on the command line, and the options that say how to reach them.
+
+use std::cell::OnceCell;
+use std::ffi::CString;
+use std::net::Ipv6Addr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use drivers::port::Port;
+use resolver::resolve::{Hints, Request, Resolver, Source, Target, flag, qp_type};
+use wire::{AF_IB, PKey, PortSpace, SockAddr};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Start from this local address, name or GID [default: the kernel's choice]
+    #[arg(short, long, value_name = "ADDRESS")]
+    source: Option<String>,
+    /// The port number, for hosts written without one. It can matter under QoS
+    #[arg(short, long, default_value = "0", value_parser = port_or_service)]
+    port: String,
+    /// The type of service that the program sets, from 0 to 255. It applies to IPv4 only
+    #[arg(long, default_value_t = 0, value_parser = number::<u8>)]
+    tos: u8,
+    /// Read IPv6 text as a GID. fe80:: text with no %interface always is
+    #[arg(long)]
+    gid: bool,
+    /// The partition, for a GID [default: 0xffff]
+    #[arg(long, value_parser = number::<u16>)]
+    pkey: Option<u16>,
+    /// Resolve for datagrams (RDMA_PS_UDP) instead of connections
+    #[arg(long)]
+    datagram: bool,
+    /// Whether a port is in the partition. Finding out reads many files, and `warm` has many hosts.
+    #[arg(skip)]
+    is_member: OnceCell<bool>,
+}
+
+fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
+    let text = text.to_ascii_lowercase();
+    let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
+    let value = value.ok().context("expected a number, with 0x before it if it is in hex")?;
+    T::try_from(value).map_err(|_| anyhow!("{value} is too large"))
+}
+
+/// getaddrinfo would wrap a large number around.
+fn port_or_service(text: &str) -> Result<String> {
+    let is_valid = text.contains(char::is_alphabetic) || text.parse::<u16>().is_ok();
+    ensure!(is_valid, "{text:?} is not a port from 0 to 65535");
+    Ok(text.to_owned())
+}
+
+/// Splits `host:port` or `[host]:port`. Bare IPv6 text has no port.
+fn split(text: &str) -> (&str, Option<&str>) {
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+    match (bracketed, text.split_once(':')) {
+        (Some((host, "")), _) => (host, None),
+        (Some((host, rest)), _) if rest.starts_with(':') => (host, Some(&rest[1..])),
+        (_, Some((host, port))) if !port.contains(':') => (host, Some(port)),
+        _ => (text, None),
+    }
+}
+
+impl Options {
+    pub fn source(&self, resolver: &Resolver) -> Result<SockAddr> {
+        let Some(text) = &self.source else { return Ok(SockAddr::default()) };
+        Ok(self.address(resolver, text, "0").with_context(|| format!("source {text:?}"))?.0)
+    }
+
+    /// The connection that a program would make to this peer, and who knew its name.
+    pub fn target(&self, resolver: &Resolver, source: SockAddr, peer: &str) -> Result<(Target, Source)> {
+        let (host, port) = split(peer);
+        let (destination, named_by) = self.address(resolver, host, port.unwrap_or(&self.port))?;
+        ensure!(
+            destination.is_one_port(),
+            "{destination} is a wildcard, loopback or multicast address, which has no path"
+        );
+        ensure!(
+            !source.is_set() || source.family() == destination.family(),
+            "the host and --source must both be IPv4, both IPv6 or both GIDs"
+        );
+        ensure!(self.tos == 0 || destination.family() == libc::AF_INET, "the kernel uses a ToS only with IPv4");
+        ensure!(
+            self.pkey.is_none() || destination.gid().is_some(),
+            "--pkey needs a GID; an IP address has its interface's"
+        );
+        if let Some(pkey) = self.pkey.map(PKey::new) {
+            let look = || Port::with_sa().any(|port| port.pkeys().any(|own| own.same_partition(pkey)));
+            ensure!(*self.is_member.get_or_init(look), "no port of this host is in partition {pkey}");
+        }
+        Ok((Target::new(source, destination, self.space(), self.tos), named_by))
+    }
+
+    fn space(&self) -> PortSpace {
+        if self.datagram { PortSpace::UDP } else { PortSpace::TCP }
+    }
+
+    fn address(&self, resolver: &Resolver, host: &str, port: &str) -> Result<(SockAddr, Source)> {
+        let port = port_or_service(port)?;
+        let is_gid = self.gid || host.parse().is_ok_and(|ip: Ipv6Addr| ip.is_unicast_link_local());
+        ensure!(!is_gid || host.parse::<Ipv6Addr>().is_ok(), "{host:?} is not a GID, such as fe80::2:c903:0:1");
+        let (flags, family) = if is_gid { (flag::FAMILY | flag::NUMERIC_HOST, AF_IB) } else { (0, libc::AF_UNSPEC) };
+        let qp_type = if self.datagram { qp_type::UD } else { qp_type::RC };
+        let hints = Hints { given: true, flags, family, qp_type, port_space: self.space(), ..Hints::default() };
+        let (node, service) = (CString::new(host)?, CString::new(port)?);
+        let request = Request { node: Some(&node), service: Some(&service), hints };
+        let (name, named_by) = resolver.name(&request).map_err(|error| anyhow!("{error}"))?;
+        let address = match name.address.gid().zip(self.pkey) {
+            Some((gid, pkey)) => SockAddr::ib(gid, PKey::new(pkey)).with_port_in(self.space(), name.address.port()),
+            None => name.address,
+        };
+        Ok((address, named_by))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split;
+
+    #[test]
+    fn ports_are_told_from_ipv6_text() {
+        assert_eq!(split("node1:7471"), ("node1", Some("7471")));
+        assert_eq!(split("fe80::2:c903:0:2"), ("fe80::2:c903:0:2", None));
+        assert_eq!(split("[fe80::1%ib0]:80"), ("fe80::1%ib0", Some("80")));
+        assert_eq!(split("[fd00::1]"), ("fd00::1", None));
+    }
+}

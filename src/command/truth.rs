@@ -1,0 +1,73 @@
+//! A fresh answer from the SA, past our tables.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use drivers::clock;
+use drivers::port::Port;
+use drivers::sys::descriptor::wait;
+use drivers::ucma::Channel;
+use drivers::verbs::PortEvents;
+use resolver::resolve::{Failure, Target};
+use resolver::sa::Session;
+use resolver::sa::client::{SaError, SaEvent};
+use resolver::service::kernel;
+use wire::mad::SaRequest;
+use wire::{PathQuery, PathRecord, PortSpace};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Truth {
+    pub path: Result<PathRecord>,
+    /// False if the query went through the kernel while the service or ibacm answers for it.
+    pub is_direct: bool,
+}
+
+/// The cache that the kernel asks before the SA, if there is one.
+pub fn go_between() -> Option<&'static str> {
+    kernel::listeners().first().map(|listener| if listener.is_our_service() { "the service" } else { "ibacm" })
+}
+
+/// Asks through umad where we may open it, and otherwise through the kernel.
+pub fn ask(target: &Target, query: PathQuery) -> Truth {
+    let session = Port::owning(query.ends.sgid)
+        .and_then(|port| Session::open(&port, &PortEvents::open(&port.device).ok()?, false).ok());
+    match session {
+        Some(session) => Truth { path: through_umad(session, query), is_direct: true },
+        None => Truth { path: through_kernel(target), is_direct: go_between().is_none() },
+    }
+}
+
+fn through_umad(mut session: Session, query: PathQuery) -> Result<PathRecord> {
+    let deadline = clock::now() + TIMEOUT;
+    session.client.submit(SaRequest::Path(query));
+    while clock::now() < deadline {
+        match session.pump()?.pop() {
+            Some(SaEvent::Done { result: Err(SaError::Refused(_)), .. }) => bail!(Failure::NoPath),
+            Some(SaEvent::Done { result, .. }) => return result?.path().context("the SA's reply holds no path"),
+            _ => wait(&[session.fd()], session.client.next_due().min(deadline).since(clock::now())),
+        };
+    }
+    bail!(Failure::SaSilent)
+}
+
+fn through_kernel(target: &Target) -> Result<PathRecord> {
+    let channel = Channel::open().context("cannot open rdma_cm")?;
+    let outcome = || loop {
+        match channel.next_event()? {
+            Some(event) if event.status == 0 => return Ok(()),
+            Some(event) => return Err(io::Error::from_raw_os_error(event.status.abs())),
+            None => wait(&[channel.descriptor().number()], TIMEOUT),
+        };
+    };
+    let id = channel.create_id(if target.destination.gid().is_some() { PortSpace::IB } else { target.space })?;
+    id.set_tos(target.tos)?;
+    id.resolve_address(&target.source, &target.destination, TIMEOUT)
+        .and_then(|()| outcome())
+        .map_err(Failure::of_address)?;
+    id.resolve_route(TIMEOUT)
+        .and_then(|()| outcome())
+        .and_then(|()| id.path())
+        .map_err(|error| anyhow!(Failure::of_route(error)))
+}

@@ -1,0 +1,235 @@
+//! The kernel's rdma_cm commands (`rdma_user_cm.h`), sent directly. librdmacm has locks that a
+//! `fork` can strand, so the helper thread never enters it.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::sys::descriptor::Descriptor;
+use wire::{Endpoints, PKey, PathData, PathRecord, PortSpace, SockAddr};
+
+pub const DEVICE: &str = "/dev/infiniband/rdma_cm";
+
+/// Values of `enum rdma_cm_event_type`.
+pub mod event {
+    pub const ADDR_RESOLVED: u32 = 0;
+    pub const ROUTE_RESOLVED: u32 = 2;
+    pub const ROUTE_ERROR: u32 = 3;
+    pub const CONNECT_ERROR: u32 = 6;
+    pub const UNREACHABLE: u32 = 7;
+    pub const REJECTED: u32 = 8;
+    pub const DEVICE_REMOVAL: u32 = 11;
+    pub const ADDR_CHANGE: u32 = 14;
+}
+
+/// An option's level and name.
+pub const OPTION_TOS: (c_int, c_int) = (0, 0);
+pub const OPTION_PATH: (c_int, c_int) = (1, 1);
+
+#[derive(Clone, Copy)]
+enum Command {
+    CreateId = 0,
+    DestroyId = 1,
+    ResolveRoute = 4,
+    GetEvent = 12,
+    SetOption = 14,
+    Query = 19,
+    Bind = 20,
+    ResolveAddr = 21,
+}
+
+#[derive(Clone, Copy)]
+enum Topic {
+    Addresses = 0,
+    Path = 1,
+    Gids = 2,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Addresses {
+    node_guid: u64,
+    port: [u8; 2],
+    pkey: PKey,
+    lengths: [u16; 2],
+    source: [u8; 128],
+    destination: [u8; 128],
+    device_index: [u32; 2],
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct PathReply {
+    count: [u32; 2],
+    first: PathData,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct KernelEvent {
+    user: u64,
+    pub handle: u32,
+    pub kind: u32,
+    pub status: i32,
+    parameters: [u32; 79],
+}
+
+/// Room for a command.
+const SHORT: usize = 32;
+const WITH_ADDRESSES: usize = 280;
+
+/// Sends a command whose fields hold no address other than of memory that outlives this call.
+#[inline(always)]
+fn send<const ROOM: usize>(channel: RawFd, command: Command, fields: &[&[u8]], reply_length: usize) -> io::Result<()> {
+    let mut message = [0; ROOM];
+    let mut length = 8;
+    for field in fields {
+        message[length..][..field.len()].copy_from_slice(field);
+        length += field.len();
+    }
+    message[..4].copy_from_slice((command as u32).as_bytes());
+    message[4..8].copy_from_slice([length as u16 - 8, reply_length as u16].as_bytes());
+    // SAFETY: the kernel reads `length` bytes, and follows only the addresses that this module put in
+    // them, with their true lengths. `rustix` would tell the compiler that a write changes no memory.
+    match unsafe { libc::syscall(libc::SYS_write, channel, message.as_ptr(), length) } {
+        0.. => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Sends a command that has the address of its reply between `before` and `after`.
+fn ask<R: FromBytes + IntoBytes>(channel: RawFd, command: Command, before: &[u8], after: &[u8]) -> io::Result<R> {
+    let mut reply = R::new_zeroed();
+    let address = reply.as_mut_bytes().as_mut_ptr().expose_provenance() as u64;
+    send::<SHORT>(channel, command, &[before, address.as_bytes(), after], size_of::<R>())?;
+    Ok(reply)
+}
+
+/// An id in the kernel: the application's or our own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelId {
+    pub channel: RawFd,
+    pub handle: u32,
+}
+
+impl KernelId {
+    /// The id that a captured `SET_OPTION` command is about.
+    pub fn handle_in_set_option(message: &[u8]) -> Option<u32> {
+        let [command, _, _, _, handle, ..] = <[u32; 8]>::read_from_bytes(message).ok()?;
+        (command == Command::SetOption as u32).then_some(handle)
+    }
+
+    pub fn set_tos(self, tos: u8) -> io::Result<()> {
+        self.set_option(OPTION_TOS, &[tos])
+    }
+
+    /// Gives the id its route. The kernel queues `ROUTE_RESOLVED` before this returns.
+    #[inline(always)]
+    pub fn set_path(self, record: &PathRecord) -> io::Result<()> {
+        self.set_option(OPTION_PATH, PathData::new(*record).as_bytes())
+    }
+
+    #[inline(always)]
+    fn set_option(self, (level, name): (c_int, c_int), value: &[u8]) -> io::Result<()> {
+        let address = value.as_ptr().expose_provenance() as u64;
+        let rest = [self.handle, level as u32, name as u32, value.len() as u32];
+        send::<SHORT>(self.channel, Command::SetOption, &[address.as_bytes(), rest.as_bytes()], 0)
+    }
+
+    pub fn bind(self, address: &SockAddr) -> io::Result<()> {
+        let length = [address.bytes().len() as u16, 0];
+        send::<WITH_ADDRESSES>(
+            self.channel,
+            Command::Bind,
+            &[self.handle.as_bytes(), length.as_bytes(), &storage(address)],
+            0,
+        )
+    }
+
+    pub fn resolve_address(self, source: &SockAddr, destination: &SockAddr, timeout: Duration) -> io::Result<()> {
+        let head = [self.handle, timeout.as_millis() as u32];
+        let lengths = [source.bytes().len() as u16, destination.bytes().len() as u16, 0, 0];
+        let fields = [head.as_bytes(), lengths.as_bytes(), &storage(source), &storage(destination)];
+        send::<WITH_ADDRESSES>(self.channel, Command::ResolveAddr, &fields, 0)
+    }
+
+    /// Has the kernel query the SA. `EAGAIN` means that it knows no SM just now; no event follows then.
+    pub fn resolve_route(self, timeout: Duration) -> io::Result<()> {
+        send::<SHORT>(self.channel, Command::ResolveRoute, &[[self.handle, timeout.as_millis() as u32].as_bytes()], 0)
+    }
+
+    fn query<R: FromBytes + IntoBytes>(self, query: Topic) -> io::Result<R> {
+        ask(self.channel, Command::Query, &[], [self.handle, query as u32].as_bytes())
+    }
+
+    /// The source address that the kernel chose.
+    pub fn source(self) -> io::Result<SockAddr> {
+        Ok(SockAddr::read(&self.query::<Addresses>(Topic::Addresses)?.source).unwrap_or_default())
+    }
+
+    pub fn endpoints(self) -> io::Result<Endpoints> {
+        let reply: Addresses = self.query(Topic::Gids)?;
+        let gid = |bytes: &[u8]| SockAddr::read(bytes).and_then(|address| address.gid()).unwrap_or_default();
+        Ok(Endpoints { sgid: gid(&reply.source), dgid: gid(&reply.destination), pkey: reply.pkey })
+    }
+
+    /// `ENODATA` if the id has no route yet.
+    pub fn path(self) -> io::Result<PathRecord> {
+        let reply: PathReply = self.query(Topic::Path)?;
+        if reply.count[0] == 0 { Err(Errno::NODATA.into()) } else { Ok(reply.first.record) }
+    }
+
+    pub fn destroy(self) {
+        let _ = ask::<u32>(self.channel, Command::DestroyId, &[], [self.handle, 0].as_bytes());
+    }
+}
+
+fn storage(address: &SockAddr) -> [u8; 128] {
+    let mut storage = <[u8; 128]>::new_zeroed();
+    storage[..size_of::<SockAddr>()].copy_from_slice(address.as_bytes());
+    storage
+}
+
+/// An event channel of our own. Closing it destroys its ids.
+pub struct Channel(Descriptor);
+
+impl Channel {
+    pub fn open() -> io::Result<Self> {
+        let fd = rustix::fs::open(DEVICE, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+        Descriptor::new(fd).map(Self)
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.0
+    }
+
+    /// Whether this thread has the very credentials that the channel was opened with. The kernel
+    /// compares them by identity, so any `setuid` since then makes a difference.
+    pub fn is_usable(&self) -> bool {
+        let Ok(fd) = self.0.get() else { return false };
+        let nobody = KernelId { channel: fd.as_raw_fd(), handle: u32::MAX };
+        nobody.source().is_err_and(|error| error.raw_os_error() != Some(libc::EACCES))
+    }
+
+    pub fn create_id(&self, space: PortSpace) -> io::Result<KernelId> {
+        const QP_TYPE_RC: u16 = 2;
+        let channel = self.0.get()?.as_raw_fd();
+        // Older kernels hold back the events of an id whose user value is zero.
+        let (user, kind) = (1u64, [space.0 as u16, QP_TYPE_RC.to_le(), 0, 0]);
+        ask(channel, Command::CreateId, user.as_bytes(), kind.as_bytes()).map(|handle| KernelId { channel, handle })
+    }
+
+    /// The next event, without waiting.
+    pub fn next_event(&self) -> io::Result<Option<KernelEvent>> {
+        match ask(self.0.get()?.as_raw_fd(), Command::GetEvent, &[], &[]) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            result => result.map(Some),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The fabric's values and messages: GIDs, paths, addresses, the SA's MADs and ibacm's protocol.
+#![forbid(unsafe_code)]
+
+pub mod acm;
+mod address;
+mod ids;
+pub mod mad;
+mod moment;
+mod path;
+mod port;
+
+pub use address::{AF_IB, Ipv4SockAddr, SockAddr};
+pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
+pub use moment::Moment;
+pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};
+pub use port::{Attachment, Subnet, Technology};
