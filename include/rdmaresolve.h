@@ -47,6 +47,22 @@ struct rdmaresolve_counters {
    * Events that ended cached entries early.
    */
   uint64_t invalidations;
+  /**
+   * Probes that asked a peer to confirm its path.
+   */
+  uint64_t probes;
+  /**
+   * Probes that met silence, so that the SA was asked.
+   */
+  uint64_t probes_unanswered;
+  /**
+   * Paths that a probe doubted and the SA then changed or refused.
+   */
+  uint64_t probes_caught;
+  /**
+   * Routes given past their ttl because the SA was silent or behind.
+   */
+  uint64_t grace_routes;
 };
 
 #ifdef __cplusplus

@@ -18,7 +18,7 @@ test_told_to_fetch_at_once_it_loads_every_path() {
     start_service --fetch-now
     within 120000 logged service 'loaded 10158 paths'
     memory=$(awk '/^(VmHWM|RssShmem)/ { m[$1] = $2 } END { print m["VmHWM:"] - m["RssShmem:"] }' "/proc/$SERVICE/status")
-    memory=$((memory + $(du -k /run/rdmaresolve/paths.v1 | cut -f1)))
+    memory=$((memory + $(du -k /run/rdmaresolve/paths.v2 | cut -f1)))
     note "$memory kB, with the whole table"
     at_most $memory 31250
     reset_count

@@ -171,9 +171,9 @@ test_users_can_neither_write_nor_flush_its_table() {
     serving
     exits 1 user rdmaresolve serve
     exits 1 user rdmaresolve flush --system
-    exits 1 user truncate -s 0 /run/rdmaresolve/paths.v1
+    exits 1 user truncate -s 0 /run/rdmaresolve/paths.v2
     from_system node9
-    chown 1001 /run/rdmaresolve/paths.v1
+    chown 1001 /run/rdmaresolve/paths.v2
     lacks "$(user rdmaresolve query node9)" "system table"
 }
 

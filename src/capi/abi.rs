@@ -1,10 +1,11 @@
 //! librdmacm's public structures (`rdma_cma.h`).
 
 use std::ffi::{c_char, c_int, c_void};
-use std::mem::offset_of;
+use std::sync::atomic::AtomicU32;
 use std::{ptr, slice};
 
 use drivers::verbs::Context;
+use resolver::IdNote;
 use wire::{Endpoints, Gid, Lid, PKey, PathRecord, PortSpace};
 
 /// `struct rdma_addrinfo`.
@@ -77,20 +78,24 @@ pub struct CmId {
     pub source: [u8; 128],
     pub destination: [u8; 128],
     pub ends: Endpoints,
+    /// In librdmacm's padding: when `rdma_connect` was called, in milliseconds.
+    pub connecting_since: AtomicU32,
     pub path: *const SaPath,
     pub path_count: c_int,
-    padding: c_int,
+    /// In librdmacm's padding.
+    pub note: IdNote,
     pub port_space: PortSpace,
     pub port: u8,
     pub event: *mut CmEvent,
     queues: [*mut c_void; 6],
-    qp_type: c_int,
+    pub qp_type: c_int,
 }
 
-const _: () = assert!(size_of::<AddrInfo>() == 96 && size_of::<CmId>() == 416 && size_of::<SaPath>() == 64);
-const _: () = assert!(offset_of!(SaPath, pkey) == 54 && offset_of!(CmId, port_space) == 344);
+/// Where `struct ibv_qp_init_attr` keeps `qp_type`.
+pub const QP_TYPE_OFFSET: usize = 52;
 
 /// The start of `struct rdma_cm_event`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct CmEvent {
     pub id: *mut CmId,
@@ -139,5 +144,89 @@ impl SaPath {
             lifetime: PathRecord::EXACTLY | self.lifetime[1],
             ..PathRecord::default()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_structures_are_those_of_the_installed_headers() {
+        let mut facts = drivers::layout::of_drivers();
+        facts.extend(drivers::layout!(
+            "struct rdma_addrinfo",
+            AddrInfo,
+            whole,
+            flags = "ai_flags",
+            family = "ai_family",
+            qp_type = "ai_qp_type",
+            port_space = "ai_port_space",
+            source_length = "ai_src_len",
+            destination_length = "ai_dst_len",
+            source = "ai_src_addr",
+            destination = "ai_dst_addr",
+            source_name = "ai_src_canonname",
+            destination_name = "ai_dst_canonname",
+            route_length = "ai_route_len",
+            route = "ai_route",
+            connect_length = "ai_connect_len",
+            connect = "ai_connect",
+            next = "ai_next"
+        ));
+        facts.extend(drivers::layout!(
+            "struct rdma_cm_id",
+            CmId,
+            whole,
+            verbs = "verbs",
+            channel = "channel",
+            source = "route.addr.src_addr",
+            destination = "route.addr.dst_addr",
+            ends.sgid = "route.addr.addr.ibaddr.sgid",
+            ends.dgid = "route.addr.addr.ibaddr.dgid",
+            ends.pkey = "route.addr.addr.ibaddr.pkey",
+            path = "route.path_rec",
+            path_count = "route.num_paths",
+            port_space = "ps",
+            port = "port_num",
+            event = "event",
+            qp_type = "qp_type"
+        ));
+        facts.extend(drivers::layout!(
+            "struct rdma_cm_event",
+            CmEvent,
+            start,
+            id = "id",
+            kind = "event",
+            status = "status"
+        ));
+        facts.extend(drivers::layout!("struct rdma_event_channel", EventChannel, whole, fd = "fd"));
+        facts.extend(drivers::layout!(
+            "struct ibv_sa_path_rec",
+            SaPath,
+            whole,
+            dgid = "dgid",
+            sgid = "sgid",
+            dlid = "dlid",
+            slid = "slid",
+            flow_label = "flow_label",
+            hop_limit = "hop_limit",
+            traffic_class = "traffic_class",
+            reversible = "reversible",
+            pkey = "pkey",
+            sl = "sl",
+            mtu = "mtu_selector",
+            rate = "rate_selector",
+            lifetime = "packet_life_time_selector"
+        ));
+        facts.push(format!("offsetof(struct ibv_qp_init_attr, qp_type) == {QP_TYPE_OFFSET}"));
+        // Our two words must lie where librdmacm has no member.
+        let padding = |before: &str, at: usize| {
+            format!("offsetof(struct rdma_cm_id, {before}) + sizeof(((struct rdma_cm_id *)0)->{before}) <= {at}")
+        };
+        facts.push(padding("route.addr.addr.ibaddr.pkey", std::mem::offset_of!(CmId, connecting_since)));
+        facts.push(padding("route.num_paths", std::mem::offset_of!(CmId, note)));
+        drivers::layout::check(&["rdma/rdma_cma.h", "infiniband/ib.h", "infiniband/umad.h"], &facts);
+        drivers::layout::check(&["rdma/rdma_user_cm.h", "rdma/rdma_user_ioctl_cmds.h"], &drivers::layout::of_kernel());
     }
 }

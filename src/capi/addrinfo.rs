@@ -9,7 +9,7 @@ use super::stock::{stock, stock_or_fail};
 use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
 use drivers::clock;
 use drivers::sys::nss;
-use resolver::resolve::{Answer, Hints, Request, Resolver, flag};
+use resolver::{Answer, Hints, Request, Resolver, addrinfo, flag};
 use wire::Moment;
 use wire::{PathData, PathRecord};
 
@@ -43,10 +43,10 @@ pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
 /// The commonest call, for an IPv4 peer by its name or address, has a shorter way of its own.
 #[inline(always)]
 fn plain_hit(resolver: &Resolver, now: Moment, request: Request) -> Option<*mut AddrInfo> {
-    if request.has(flag::SA | flag::ROUTE_ONLY) || resolver.settings.af_ib_first {
+    if request.has(flag::SA | flag::ROUTE_ONLY) || resolver.settings().af_ib_first {
         return None;
     }
-    list::build_plain(&request, resolver.cached_plain(&request, now)?)
+    list::build_plain(&request, addrinfo::cached_plain(resolver, &request, now)?)
 }
 
 /// Reads the arguments again, which leaves the plain hit free to keep them in registers.
@@ -83,23 +83,23 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
     }
     let hit = caught(|| {
         let (resolver, now) = (RESOLVER.get()?, clock::coarse());
-        Some(deliver(resolver, request, resolver.cached(request, now, &mut Answer::default())?, result))
+        Some(deliver(resolver, request, addrinfo::cached(resolver, request, now, &mut Answer::default())?, result))
     });
     if hit.is_some() {
         return hit;
     }
     let (resolver, known) = guarded(|| {
         let resolver = resolver().filter(|_| stock().is_some_and(|stock| stock.is_ready()))?;
-        Some((resolver, resolver.known_name(request)))
+        Some((resolver, addrinfo::known_name(resolver, request)))
     })?;
     let named = known.map(Ok).or_else(|| {
         let asked_at = clock::now();
         let found = nss::look_up(request.node, request.service, request.nss_hints());
-        guarded(|| Some(resolver.name_after(request, found, asked_at)))
+        guarded(|| Some(addrinfo::name_after(resolver, request, found, asked_at)))
     })?;
     match named {
         Ok((name, named_by)) => {
-            let answer = guarded(|| Some(resolver.complete(request, name, named_by)))?;
+            let answer = guarded(|| Some(addrinfo::complete(resolver, request, name, named_by)))?;
             caught(|| Some(deliver(resolver, request, &answer, result)))
         }
         Err(error) => {
@@ -112,7 +112,7 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
 
 #[inline(always)]
 fn deliver(resolver: &Resolver, request: &Request, answer: &Answer, result: &mut *mut AddrInfo) -> c_int {
-    match list::build(request, answer, resolver.settings.af_ib_first) {
+    match list::build(request, answer, resolver.settings().af_ib_first) {
         Some(list) => {
             *result = list;
             0

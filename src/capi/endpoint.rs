@@ -3,21 +3,19 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::abi::{AddrInfo, CmId, bytes};
+use super::abi::{AddrInfo, CmId, QP_TYPE_OFFSET, bytes};
 use super::addrinfo::read_request;
 use super::ids::{rdma_create_id, rdma_destroy_ep};
 use super::list::OurRoute;
 use super::route::{DEFAULT_TIMEOUT_MS, rdma_resolve_route};
 use super::stock::{Stock, stock_or_fail};
 use super::{errno, fail, guarded, resolver};
-use resolver::resolve::{Source, flag, qp_type};
+use resolver::{addrinfo, flag, qp_type};
 use wire::PathData;
-
-/// Where `struct ibv_qp_init_attr` keeps `qp_type`.
-const QP_TYPE_OFFSET: usize = 52;
 
 /// # Safety
 /// As for librdmacm's: `info` is a valid entry, `id` is writable, and the others are null or valid.
@@ -38,7 +36,7 @@ pub unsafe extern "C-unwind" fn rdma_create_ep(
         if entry.qp_type == usual_type && entry.connect_length == 0 && !entry.destination.is_null() {
             return assemble(stock, id, &entry, pd, qp);
         }
-        // Only librdmacm can make such an id, so it gets the route that we would give out now.
+        // Only librdmacm can make such an id, so it gets the route that we would give an id now.
         let mut route = current_route(&entry);
         if let Some(route) = &mut route {
             (entry.route, entry.route_length) = (route.as_mut_bytes().as_mut_ptr(), size_of::<PathData>());
@@ -88,7 +86,6 @@ unsafe fn current_route(entry: &AddrInfo) -> Option<PathData> {
     let hints = AddrInfo { flags: 0, ..*entry };
     // SAFETY: the entry is valid.
     let request = unsafe { read_request(ptr::null(), ptr::null(), &hints) }?;
-    guarded(|| {
-        resolver()?.complete(&request, request.name_from_hints(), Source::Caller).route().copied().map(PathData::new)
-    })
+    let timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
+    guarded(|| addrinfo::confirmed_route(resolver()?, &request, timeout).map(PathData::new))
 }

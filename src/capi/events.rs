@@ -1,56 +1,102 @@
-//! What we learn from the application's events: the SA's replies, and failed connections.
+//! The application's events: our posted errors, the SA's replies, and how connections end.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use drivers::clock;
+use engine::{Lesson, lesson_of};
+use resolver::{IdState, qp_type, routes};
+use wire::{Moment, cm_event};
 
 use super::abi::{CmEvent, CmId, EventChannel};
-use super::stock::stock_or_fail;
-use super::{RESOLVER, errno, notify};
-use drivers::ucma::event;
+use super::stock::{Stock, stock_or_fail};
+use super::{RESOLVER, errno, guarded, notify};
 
 /// # Safety
 /// `channel` is live, and `event` is null or writable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_get_cm_event(channel: *mut EventChannel, event: *mut *mut CmEvent) -> c_int {
-    // SAFETY: the caller's promise. On success `*event` is a live event.
+    let stock = stock_or_fail!();
+    // SAFETY: the caller's promise. On success `*event` is a live event, which keeps its id alive.
     unsafe {
-        let result = (stock_or_fail!().rdma_get_cm_event)(channel, event);
-        if result == 0 && !is_routine(&**event) {
-            observe(&**event);
+        let result = (stock.rdma_get_cm_event)(channel, event);
+        if result == 0 {
+            match (**event).kind {
+                cm_event::ADDR_RESOLVED..=cm_event::ROUTE_ERROR if (*(**event).id).note.is(IdState::WAITING) => {
+                    end_wait(stock, *event)
+                }
+                cm_event::ADDR_RESOLVED..=cm_event::ROUTE_ERROR => {}
+                _ => observe(&**event),
+            }
         }
         result
     }
 }
 
-/// A route that came from the cache, or is not ours, has nothing to teach us.
-#[inline(always)]
-fn is_routine(event: &CmEvent) -> bool {
-    event.kind == event::ROUTE_RESOLVED && !is_waiting(event.id)
-}
-
-#[inline(always)]
-fn is_waiting(id: *const CmId) -> bool {
-    RESOLVER.get().is_some_and(|resolver| resolver.is_waiting(id.addr()))
-}
-
-/// An unacked event keeps its id alive.
-unsafe fn observe(event: &CmEvent) {
-    /// The peer's application refused, so the path did lead to it.
-    const CONSUMER_REJECT: c_int = 28;
-    let id = event.id;
-    match event.kind {
-        event::ROUTE_RESOLVED | event::ROUTE_ERROR if is_waiting(id) => {
-            // SAFETY: the id is live, and so is its path if it has one.
-            let path = unsafe { (*id).path.as_ref() }.filter(|_| event.kind == event::ROUTE_RESOLVED);
-            notify(|resolver| resolver.route_ended(id.addr(), path.map(|path| path.record())));
+/// The event, which only this thread has yet, is for an id that awaits its route.
+unsafe fn end_wait(stock: &Stock, event: *mut CmEvent) {
+    // SAFETY: the caller's promise. A twin's event keeps the id alive only until we have said that it came,
+    // unless we are to see it acknowledged; but then the id is synchronous, and has no other thread.
+    unsafe {
+        let (id, CmEvent { kind, status, .. }) = ((*event).id, *event);
+        let Some(kernel) = stock.kernel_id(id) else { return };
+        if kind == cm_event::ROUTE_RESOLVED || kind == cm_event::ROUTE_ERROR {
+            let path = (*id).path.as_ref().filter(|_| kind == cm_event::ROUTE_RESOLVED).map(|path| path.record());
+            notify(|resolver| routes::ended(resolver, kernel.handle, path.ok_or(status)));
+        } else {
+            let to_acknowledge = (!(*id).note.is(IdState::SYNCHRONOUS)).then_some(event.addr());
+            let Some(status) = guarded(|| routes::take_posted(RESOLVER.get()?, kernel.handle, to_acknowledge)) else {
+                return;
+            };
+            ((*event).kind, (*event).status) = (cm_event::ROUTE_ERROR, status);
         }
-        event::REJECTED if event.status == CONSUMER_REJECT => {}
-        event::REJECTED | event::UNREACHABLE | event::CONNECT_ERROR => {
-            // SAFETY: the id is live.
-            notify(|resolver| resolver.connection_failed(unsafe { (*id).ends }));
-        }
-        event::ADDR_CHANGE | event::DEVICE_REMOVAL => notify(|resolver| resolver.addresses_changed()),
-        _ => {}
+        (*id).note.set(IdState::WAITING | IdState::PROMISED, false);
     }
+}
+
+/// # Safety
+/// `event` is null, or has been fetched and not yet acknowledged.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_ack_cm_event(event: *mut CmEvent) -> c_int {
+    // SAFETY: the caller's promise. An event is the start of a `malloc` block, which librdmacm would free likewise.
+    unsafe {
+        let may_be_posted = event.as_ref().is_some_and(|event| event.kind == cm_event::ROUTE_ERROR);
+        if may_be_posted && guarded(|| Some(routes::acknowledge(RESOLVER.get()?, event.addr()))) == Some(true) {
+            libc::free(event.cast());
+            return 0;
+        }
+        (stock_or_fail!().rdma_ack_cm_event)(event)
+    }
+}
+
+/// The event is live.
+unsafe fn observe(event: &CmEvent) {
+    if matches!(event.kind, cm_event::ADDR_CHANGE | cm_event::DEVICE_REMOVAL) {
+        return notify(|resolver| resolver.addresses_changed());
+    }
+    // SAFETY: an event keeps its id alive.
+    unsafe {
+        if let Some(lesson) = lesson_of(event.kind, event.status, (*event.id).qp_type == qp_type::UD) {
+            learn(lesson, &*event.id);
+        }
+    }
+}
+
+/// The event may have been fetched long after it came, so a peer counts as seen when the request left.
+unsafe fn learn(lesson: Lesson, id: &CmId) {
+    let (now, stamp) = (clock::coarse(), id.connecting_since.load(Relaxed));
+    // An id that was accepted has made no request.
+    if stamp != 0 {
+        let began = now - Duration::from_millis(stamp_of(now).wrapping_sub(stamp).into());
+        // SAFETY: a live id's path is null or valid.
+        let path = unsafe { id.path.as_ref() }.map(|path| path.record());
+        notify(|resolver| routes::learn(resolver, lesson, id.ends, path, began));
+    }
+}
+
+fn stamp_of(moment: Moment) -> u32 {
+    (moment.0 / 1_000_000) as u32 | 1
 }
 
 /// A synchronous id fetches its event inside librdmacm, where we may not see it.
@@ -59,13 +105,23 @@ unsafe fn observe(event: &CmEvent) {
 /// `id` is a live id, and `parameters` is null or valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_connect(id: *mut CmId, parameters: *mut c_void) -> c_int {
+    let stock = stock_or_fail!();
     // SAFETY: the caller's promise. After a failure no other thread has been given the id by an event.
     unsafe {
-        let result = (stock_or_fail!().rdma_connect)(id, parameters);
-        if result != 0 && !id.is_null() {
+        if id.is_null() || RESOLVER.get().is_none() {
+            return (stock.rdma_connect)(id, parameters);
+        }
+        if (*id).note.is(IdState::PROMISED)
+            && let Some(kernel) = stock.kernel_id(id)
+        {
+            notify(|resolver| routes::await_route(resolver, kernel.handle));
+        }
+        (*id).connecting_since.store(stamp_of(clock::coarse()), Relaxed);
+        let result = (stock.rdma_connect)(id, parameters);
+        if result != 0 {
             match ((*id).event.as_ref(), errno()) {
                 // The path's partition has left the port.
-                (_, libc::ENOENT) => notify(|resolver| resolver.connection_failed((*id).ends)),
+                (_, libc::ENOENT) => learn(Lesson::Blamed, &*id),
                 (Some(event), _) if event.status != 0 => observe(event),
                 _ => {}
             }

@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_void};
 
 use super::abi::{CmId, EventChannel};
-use super::stock::{stock, stock_or_fail};
-use super::{RESOLVER, fail, guarded, notify, resolver};
+use super::stock::{Stock, stock, stock_or_fail};
+use super::{RESOLVER, guarded, notify, resolver};
+use resolver::{IdState, PendingId, routes};
 use wire::PortSpace;
 
 /// # Safety
@@ -19,8 +20,8 @@ pub unsafe extern "C-unwind" fn rdma_create_id(
     // SAFETY: the caller's promise. On success `*id` is set.
     unsafe {
         let result = (stock_or_fail!().rdma_create_id)(channel, id, context, space);
-        if result == 0 {
-            guarded(|| resolver().map(|resolver| resolver.id_created((*id).addr(), channel.is_null())));
+        if result == 0 && (RESOLVER.get().is_some() || guarded(resolver).is_some()) {
+            (**id).note.begin(channel.is_null());
         }
         result
     }
@@ -30,40 +31,56 @@ pub unsafe extern "C-unwind" fn rdma_create_id(
 /// `id` is a live id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_destroy_id(id: *mut CmId) -> c_int {
-    notify(|resolver| resolver.id_ending(id.addr()));
+    let stock = stock_or_fail!();
     // SAFETY: the caller's promise.
-    unsafe { (stock_or_fail!().rdma_destroy_id)(id) }
+    unsafe {
+        let_go(stock, id);
+        (stock.rdma_destroy_id)(id)
+    }
 }
 
 /// # Safety
 /// `id` is a live id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_destroy_ep(id: *mut CmId) {
-    notify(|resolver| resolver.id_ending(id.addr()));
     if let Some(stock) = stock() {
         // SAFETY: the caller's promise.
-        unsafe { (stock.rdma_destroy_ep)(id) }
+        unsafe {
+            let_go(stock, id);
+            (stock.rdma_destroy_ep)(id)
+        }
     }
 }
 
-/// False if the id is held back and cannot be let go just now.
-pub(super) fn release(id: *const CmId) -> bool {
-    guarded(|| Some(RESOLVER.get()?.release(id.addr()))).unwrap_or(true)
+/// Takes a live id out of our hands. Returns what it was waiting for.
+unsafe fn let_go(stock: &Stock, id: *const CmId) -> Option<PendingId> {
+    // SAFETY: the caller's promise.
+    let kernel = unsafe { id.as_ref()?.note.is(IdState::WAITING | IdState::WAS_HELD).then(|| stock.kernel_id(id))?? };
+    guarded(|| routes::let_go(RESOLVER.get()?, id.addr(), kernel.handle))
 }
 
 /// # Safety
 /// `id` is a live id, and `channel` is null or live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut EventChannel) -> c_int {
-    if !release(id) {
-        return fail(libc::EAGAIN);
+    let stock = stock_or_fail!();
+    // SAFETY: the caller's promise. An id that is ours to end has no event yet, so no other thread can end it.
+    unsafe {
+        let pending = let_go(stock, id);
+        let was_synchronous = (*id).note.is(IdState::SYNCHRONOUS);
+        // Its event may be fetched from the new channel before the call returns.
+        (*id).note.set(IdState::SYNCHRONOUS, channel.is_null());
+        let result = (stock.rdma_migrate_id)(id, channel);
+        if result != 0 {
+            (*id).note.set(IdState::SYNCHRONOUS, was_synchronous);
+        }
+        if let Some(pending) = pending.filter(PendingId::is_ours_to_end)
+            && let Some(kernel) = stock.kernel_id(id)
+        {
+            notify(|resolver| routes::take_back(resolver, pending, kernel));
+        }
+        result
     }
-    // SAFETY: the caller's promise.
-    let result = unsafe { (stock_or_fail!().rdma_migrate_id)(id, channel) };
-    if result == 0 {
-        notify(|resolver| resolver.id_migrated(id.addr(), channel.is_null()));
-    }
-    result
 }
 
 /// # Safety
@@ -72,7 +89,7 @@ pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Eve
 pub unsafe extern "C-unwind" fn rdma_destroy_event_channel(channel: *mut EventChannel) {
     // SAFETY: the caller's promise.
     unsafe {
-        notify(|resolver| resolver.channel_ending((*channel).fd));
+        notify(|resolver| routes::channel_ending(resolver, (*channel).fd));
         if let Some(stock) = stock() {
             (stock.rdma_destroy_event_channel)(channel);
         }

@@ -25,7 +25,7 @@ use drivers::logging;
 use drivers::settings::Settings;
 use drivers::sys::fork::PerProcess;
 use drivers::sys::thread::NoCancel;
-use resolver::resolve::Resolver;
+use resolver::Resolver;
 
 static RESOLVER: PerProcess<Resolver> = PerProcess::new();
 
@@ -78,7 +78,9 @@ fn start() -> Option<Resolver> {
         log::debug!("disabled: every call passes to librdmacm");
         return None;
     }
-    Resolver::new(settings).inspect_err(|error| log::error!("cannot start, so librdmacm answers: {error}")).ok()
+    Resolver::new(settings, stock::lend_context)
+        .inspect_err(|error| log::error!("cannot start, so librdmacm answers: {error}"))
+        .ok()
 }
 
 extern "C" fn publish_hits() {

@@ -7,7 +7,7 @@ use std::ptr;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::{AddrInfo, bytes};
-use resolver::resolve::{Answer, PlainAnswer, Request, flag};
+use resolver::{Answer, PlainAnswer, Request, flag};
 use wire::{AF_IB, PathData, PathRecord, PortSpace, SockAddr};
 
 /// Marks a route as ours, in a word that the kernel ignores and that survives copying. A program may

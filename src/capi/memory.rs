@@ -1,52 +1,136 @@
-//! Rust aborts when an allocation fails, where librdmacm would carry on. A small reserve lets the
-//! work in hand finish, and from then on the library stands aside.
+//! The library's own heap.
+//!
+//! `malloc` would give the helper thread an arena of 64 MB, which a job's limits may not allow. And Rust
+//! aborts when an allocation fails, where librdmacm would carry on. Here a small reserve lets the work
+//! in hand finish, and from then on the library stands aside.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::alloc::{GlobalAlloc, Layout};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
-const RESERVE: usize = 4 << 20;
+use drivers::sys::region::Region;
+use drivers::sys::thread::nap;
+use once_cell::race::OnceRef;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-struct WithReserve {
-    /// Untouched, and so costing nothing, until `malloc` fails.
-    reserve: UnsafeCell<[u8; RESERVE]>,
-    used: AtomicUsize,
+/// Blocks are powers of two, and are cut from chunks. Anything larger is a mapping of its own.
+const SMALLEST: usize = 16;
+const LARGEST: usize = 16 << 10;
+const MOST_ALIGNMENT: usize = 128;
+const CHUNK: usize = 64 << 10;
+const CLASSES: usize = LARGEST.ilog2() as usize + 1;
+
+/// It lies in a page that `fork` wipes. A child keeps every block, but finds no lock held and no list half changed.
+struct Books<'a> {
+    lock: &'a AtomicU64,
+    /// The part of a chunk that has not been given out.
+    next: &'a AtomicU64,
+    end: &'a AtomicU64,
+    /// For each size, a free block. Its first word is the next one's address.
+    free: &'a [AtomicU64],
 }
 
-// SAFETY: `used` hands out each byte of the reserve once.
-unsafe impl Sync for WithReserve {}
+static RESERVE_USED: AtomicUsize = AtomicUsize::new(0);
 
-#[global_allocator]
-static ALLOCATOR: WithReserve = WithReserve { reserve: UnsafeCell::new([0; RESERVE]), used: AtomicUsize::new(0) };
-
-/// Whether `malloc` has ever failed us.
+/// Whether the system has ever refused us memory.
 pub fn ran_out() -> bool {
-    ALLOCATOR.used.load(Relaxed) != 0
+    RESERVE_USED.load(Relaxed) != 0
 }
 
-// SAFETY: a block comes from the system allocator and returns to it, or is an aligned part of the
-// reserve that is never used again.
-unsafe impl GlobalAlloc for WithReserve {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises about `layout` are passed on.
-        let block = unsafe { System.alloc(layout) };
-        if !block.is_null() {
-            return block;
+/// Each byte is given out once.
+fn from_reserve(size: usize) -> Option<u64> {
+    #[repr(align(128))]
+    struct Reserve([AtomicU8; 128 << 10]);
+    static RESERVE: Reserve = Reserve([const { AtomicU8::new(0) }; _]);
+    let start = RESERVE_USED.fetch_add(size.next_multiple_of(MOST_ALIGNMENT), Relaxed);
+    RESERVE.0.get(start..start.checked_add(size)?).map(|block| block.as_ptr().expose_provenance() as u64)
+}
+
+impl Books<'_> {
+    /// Holds the lock until it is dropped.
+    fn open() -> Option<Self> {
+        type Page = [AtomicU64; 3 + CLASSES];
+        static PAGE: OnceRef<Page> = OnceRef::new();
+        let page = PAGE
+            .get_or_try_init(|| Region::private(3 + CLASSES).ok().and_then(|page| page.leak().first_chunk()).ok_or(()))
+            .ok()?;
+        // A real-time thread that spun would keep the holder off its CPU.
+        for attempt in (0..).take_while(|_| page[0].swap(1, Acquire) != 0) {
+            if attempt < 100 { std::hint::spin_loop() } else { nap(Duration::from_micros(20)) }
         }
-        let room = layout.size() + layout.align();
-        match self.used.fetch_update(Relaxed, Relaxed, |used| (room <= RESERVE - used).then(|| used + room)) {
-            Ok(offset) => {
-                let start = self.reserve.get().cast::<u8>().wrapping_add(offset);
-                start.wrapping_add(start.align_offset(layout.align()))
-            }
-            Err(_) => block,
+        Some(Self { lock: &page[0], next: &page[1], end: &page[2], free: &page[3..] })
+    }
+
+    fn take(&self, size: usize) -> Option<u64> {
+        let list = &self.free[size.ilog2() as usize];
+        match list.load(Relaxed) {
+            0 => self.cut(size),
+            // SAFETY: a free block's first word was written by `dealloc`.
+            block => Some(list.swap(unsafe { ptr::with_exposed_provenance::<u64>(block as usize).read() }, Relaxed)),
         }
     }
 
+    fn cut(&self, size: usize) -> Option<u64> {
+        let mut start = self.next.load(Relaxed).next_multiple_of(size.min(MOST_ALIGNMENT) as u64);
+        if start + size as u64 > self.end.load(Relaxed) {
+            start = map(CHUNK)?;
+            self.end.store(start + CHUNK as u64, Relaxed);
+        }
+        self.next.store(start + size as u64, Relaxed);
+        Some(start)
+    }
+}
+
+impl Drop for Books<'_> {
+    fn drop(&mut self) {
+        self.lock.store(0, Release);
+    }
+}
+
+fn map(size: usize) -> Option<u64> {
+    // SAFETY: the kernel chooses a fresh address.
+    let start = unsafe { mmap_anonymous(ptr::null_mut(), size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
+    start.ok().map(|start| start.expose_provenance() as u64)
+}
+
+fn block_size(layout: Layout) -> usize {
+    match layout.pad_to_align().size() {
+        size @ ..=LARGEST => size.max(SMALLEST).next_power_of_two(),
+        size => size,
+    }
+}
+
+struct OwnHeap;
+
+#[global_allocator]
+static ALLOCATOR: OwnHeap = OwnHeap;
+
+// SAFETY: a block is an aligned part of a private mapping that is never unmapped, and is on a free list or
+// in use but not both; or it is a whole mapping.
+unsafe impl GlobalAlloc for OwnHeap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let size = block_size(layout);
+        if layout.align() > MOST_ALIGNMENT {
+            return ptr::null_mut();
+        }
+        let address = if size <= LARGEST { Books::open().and_then(|books| books.take(size)) } else { map(size) };
+        ptr::with_exposed_provenance_mut(address.or_else(|| from_reserve(size)).unwrap_or(0) as usize)
+    }
+
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if block.addr().wrapping_sub(self.reserve.get().addr()) >= RESERVE {
-            // SAFETY: outside the reserve, the block came from `System.alloc`.
-            unsafe { System.dealloc(block, layout) };
+        // SAFETY: the block is ours and unused, and has room for an aligned word. Once we have run out, a
+        // large one may be part of the reserve, and so is not unmapped.
+        unsafe {
+            let size = block_size(layout);
+            if size > LARGEST {
+                let _ = (!ran_out()).then(|| munmap(block.cast(), size));
+            } else if let Some(books) = Books::open() {
+                block
+                    .cast::<u64>()
+                    .write(books.free[size.ilog2() as usize].swap(block.expose_provenance() as u64, Relaxed));
+            }
         }
     }
 }

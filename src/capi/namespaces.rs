@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 
 use super::{RESOLVER, errno, notify, set_errno};
-use resolver::resolve::namespace;
+use resolver::{helper, namespace};
 
 // Both go straight to the kernel, as the C library's do. Programs call them between `fork` and
 // `exec`, where looking up the next definition could hang.
@@ -26,12 +26,12 @@ fn moving(call: impl FnOnce() -> c_int) -> c_int {
         return call();
     }
     namespace::forget();
-    notify(|resolver| resolver.stop_helper());
+    notify(helper::stop);
     let (result, cause) = (call(), errno());
     namespace::forget();
     // A new namespace may have the label of one that has ended.
     notify(|resolver| resolver.addresses_changed());
-    notify(|resolver| resolver.resume_helper());
+    notify(helper::resume);
     set_errno(cause);
     result
 }

@@ -8,7 +8,8 @@ use super::addrinfo::read_request;
 use super::stock::stock;
 use super::{fail, guarded, resolver};
 use drivers::clock;
-use resolver::cache::counters::Counter;
+use resolver::{addrinfo, lookups};
+use tables::counters::Counter;
 
 /// What this process has done since it started or was forked. Later releases only add fields at the end.
 #[repr(C)]
@@ -30,6 +31,14 @@ pub struct rdmaresolve_counters {
     pub waits_expired: u64,
     /// Events that ended cached entries early.
     pub invalidations: u64,
+    /// Probes that asked a peer to confirm its path.
+    pub probes: u64,
+    /// Probes that met silence, so that the SA was asked.
+    pub probes_unanswered: u64,
+    /// Paths that a probe doubted and the SA then changed or refused.
+    pub probes_caught: u64,
+    /// Routes given past their ttl because the SA was silent or behind.
+    pub grace_routes: u64,
 }
 
 /// The library's version, such as "0.1.0". The string is static.
@@ -72,10 +81,12 @@ pub unsafe extern "C" fn rdmaresolve_prefetch(
         }
         // SAFETY: the caller's promise.
         let requests = nodes.iter().filter_map(|&node| unsafe { read_request(node, service, ptr::null()) });
-        let targets: Vec<_> = requests.filter_map(|request| request.target(&resolver.name(&request).ok()?.0)).collect();
+        let targets: Vec<_> =
+            requests.filter_map(|request| request.target(&addrinfo::name(resolver, &request).ok()?.0)).collect();
         let (deadline, mut ready) = (clock::now() + Duration::from_millis(timeout_ms), 0);
-        resolver
-            .prefetch(&targets, deadline, |_, ticket| ready += c_int::from(matches!(ticket.outcome(), Some(Ok(_)))));
+        lookups::prefetch(resolver, &targets, deadline, |_, ticket| {
+            ready += c_int::from(matches!(ticket.outcome(), Some(Ok(_))))
+        });
         Some(ready)
     });
     ready.unwrap_or_else(|| fail(libc::ENOSYS))
@@ -110,6 +121,10 @@ pub unsafe extern "C" fn rdmaresolve_get_counters(counters: *mut rdmaresolve_cou
         sa_queries: total(Counter::SaQueries),
         waits_expired: total(Counter::WaitsExpired),
         invalidations: total(Counter::Invalidations),
+        probes: total(Counter::Probes),
+        probes_unanswered: total(Counter::ProbesUnanswered),
+        probes_caught: total(Counter::ProbesCaught),
+        grace_routes: total(Counter::GraceRoutes),
     };
     // SAFETY: the caller's promise. A caller built against a later header gets zeros for the rest.
     unsafe {

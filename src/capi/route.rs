@@ -8,10 +8,11 @@ use super::abi::{CmId, bytes};
 use super::events::rdma_get_cm_event;
 use super::list::OurRoute;
 use super::stock::{Stock, stock_or_fail};
-use super::{RESOLVER, caught, error_number, fail, guarded, notify, resolver};
-use drivers::ucma::{OPTION_PATH, OPTION_TOS, event};
-use resolver::resolve::{Cached, Connection, IdRecord, VerbsPort};
-use wire::{Gid, SockAddr};
+use super::{RESOLVER, caught, error_number, fail, guarded, resolver};
+use drivers::ucma::{OPTION_PATH, OPTION_TOS};
+use resolver::routes::{self, Cached, Connection};
+use resolver::{IdState, VerbsPort};
+use wire::{Gid, SockAddr, cm_event};
 
 /// What librdmacm allows for a route where the caller names no timeout.
 pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
@@ -23,33 +24,37 @@ pub unsafe extern "C-unwind" fn rdma_resolve_route(id: *mut CmId, timeout_ms: c_
     let stock = stock_or_fail!();
     // SAFETY: the caller's promise.
     unsafe {
-        match start_route(stock, id, timeout_ms) {
+        match start_route(stock, id, timeout_ms, false) {
             None => (stock.rdma_resolve_route)(id, timeout_ms),
-            Some(Ok(record)) if record.synchronous => complete(stock, id),
+            Some(Ok(state)) if state.is(IdState::SYNCHRONOUS) => complete(stock, id),
             Some(Ok(_)) => 0,
             Some(Err(errno)) => fail(errno),
         }
     }
 }
 
-/// `Ok` if the id will get one route event, and `None` if it is not ours. Its record is from before that,
+/// `Ok` if the id will get one route event, and `None` if it is not ours. Its state is from before that,
 /// since another thread may destroy an asynchronous id once the event is queued.
 #[inline(always)]
-unsafe fn start_route(stock: &Stock, id: *const CmId, timeout_ms: c_int) -> Option<Result<IdRecord, c_int>> {
-    let timeout_ms = u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?;
-    let existing = RESOLVER.get()?;
-    let record = existing.id_record(id.addr())?;
+unsafe fn start_route(
+    stock: &Stock,
+    id: *const CmId,
+    timeout_ms: c_int,
+    is_promised: bool,
+) -> Option<Result<IdState, c_int>> {
+    let timeout = Duration::from_millis(u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?);
     // SAFETY: the caller's promise. A miss reads the id again, which spares the hit a copy.
-    let errno = unsafe {
-        match caught(|| Some(existing.cached_route(&connection(stock, id)?, record)))? {
+    unsafe {
+        let (existing, state) = (RESOLVER.get()?, id.as_ref()?.note.get()?);
+        let errno = match caught(|| Some(routes::from_cache(existing, &connection(stock, id)?, state)))? {
             Cached::Injected(result) => error_number(result),
             Cached::NotOurs => return None,
             Cached::Miss => guarded(|| {
-                resolver()?.resolve_route(&connection(stock, id)?, Duration::from_millis(timeout_ms)).map(error_number)
+                routes::resolve(resolver()?, &connection(stock, id)?, timeout, is_promised).map(error_number)
             })?,
-        }
-    };
-    Some(if errno == 0 { Ok(record) } else { Err(errno) })
+        };
+        Some(if errno == 0 { Ok(state) } else { Err(errno) })
+    }
 }
 
 /// `None` unless the id has a resolved address and no route.
@@ -58,9 +63,11 @@ unsafe fn connection<'a>(stock: &Stock, id: *const CmId) -> Option<Connection<'a
     // SAFETY: the id is live, and librdmacm keeps its context and device for as long as it is.
     unsafe {
         let public = id.as_ref().filter(|id| id.ends.dgid != Gid::ZERO && id.path_count == 0)?;
+        let context = public.verbs.as_ref()?;
         Some(Connection {
-            id: id.addr(),
-            port: VerbsPort { device: public.verbs.as_ref()?.device.as_ref()?, number: public.port },
+            address: id.addr(),
+            note: &public.note,
+            port: VerbsPort { context, device: context.device.as_ref()?, number: public.port },
             ends: public.ends,
             source: SockAddr::read(&public.source)?,
             destination: SockAddr::read(&public.destination)?,
@@ -83,7 +90,7 @@ unsafe fn complete(stock: &Stock, id: *mut CmId) -> c_int {
         }
         match ((*(*id).event).kind, (*(*id).event).status) {
             (_, 0) => 0,
-            (event::REJECTED, _) => fail(libc::ECONNREFUSED),
+            (cm_event::REJECTED, _) => fail(libc::ECONNREFUSED),
             (_, status) => fail(status.saturating_abs()),
         }
     }
@@ -111,12 +118,9 @@ pub unsafe extern "C-unwind" fn rdma_set_option(
                 None => {}
             }
         }
-        if (level, name) == OPTION_TOS && !super::ids::release(id) {
-            return fail(libc::EAGAIN);
-        }
         let result = (stock.rdma_set_option)(id, level, name, value, length);
         if result == 0 && (level, name) == OPTION_TOS {
-            notify(|resolver| resolver.tos_set(id.addr(), value.cast::<u8>().read()));
+            (*id).note.set_tos(value.cast::<u8>().read());
         }
         result
     }
@@ -125,15 +129,16 @@ pub unsafe extern "C-unwind" fn rdma_set_option(
 /// `None` if the path is the application's own, and goes to the kernel as it is.
 unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_int> {
     let resolver = RESOLVER.get()?;
-    if OurRoute::recognise(path).is_none() {
-        let is_held = resolver.is_waiting(id.addr()) && guarded(|| Some(resolver.is_held(id.addr())))?;
-        return is_held.then_some(libc::EINVAL);
-    }
-    // It may be old, or for another ToS. Either way exactly one route event follows.
     // SAFETY: the caller's promise.
     unsafe {
+        if OurRoute::recognise(path).is_none() {
+            let handle =
+                stock.kernel_id(id.as_ref().is_some_and(|id| id.note.is(IdState::WAITING)).then_some(id)?)?.handle;
+            return guarded(|| routes::is_held(resolver, handle).then_some(libc::EINVAL));
+        }
+        // It may be old, or for another ToS. Either way exactly one route event follows.
         let timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
-        Some(match start_route(stock, id, DEFAULT_TIMEOUT_MS) {
+        Some(match start_route(stock, id, DEFAULT_TIMEOUT_MS, true) {
             Some(started) => started.err().unwrap_or(0),
             None => error_number(stock.kernel_id(id)?.resolve_route(timeout)),
         })

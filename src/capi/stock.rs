@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::num::NonZero;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -11,11 +11,13 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::abi::{AddrInfo, CmEvent, CmId, EventChannel};
 use super::guarded;
+use drivers::port::Port;
 use drivers::sys::fork;
 use drivers::sys::library::{Library, functions};
 use drivers::ucma;
-use resolver::resolve::flag;
-use wire::PortSpace;
+use drivers::verbs::Context;
+use resolver::flag;
+use wire::{PortSpace, SockAddr};
 
 functions! {
     pub struct Stock {
@@ -25,6 +27,7 @@ functions! {
         rdma_migrate_id(*mut CmId, *mut EventChannel) -> c_int;
         rdma_destroy_event_channel(*mut EventChannel);
         rdma_set_option(*mut CmId, c_int, c_int, *mut c_void, usize) -> c_int;
+        rdma_bind_addr(*mut CmId, *const SockAddr) -> c_int;
         rdma_resolve_addr(*mut CmId, *mut u8, *mut u8, c_int) -> c_int;
         rdma_resolve_route(*mut CmId, c_int) -> c_int;
         rdma_connect(*mut CmId, *mut c_void) -> c_int;
@@ -64,6 +67,22 @@ macro_rules! stock_or_fail {
     };
 }
 pub(super) use stock_or_fail;
+
+/// librdmacm opens a device's context when an id is first bound to it, and keeps it.
+pub fn lend_context(port: &Port) -> Option<RawFd> {
+    let (stock, mut id) = (stock()?, ptr::null_mut());
+    let address = SockAddr::ib(port.gids().next()?, port.pkeys().next()?);
+    // SAFETY: the id is live from its creation to its end, and so is its context once it is bound.
+    fork::excluded(|| unsafe {
+        ((stock.rdma_create_id)(ptr::null_mut(), &mut id, ptr::null_mut(), PortSpace::IB) == 0).then_some(())?;
+        let context = ((stock.rdma_bind_addr)(id, &address) == 0).then(|| (*id).verbs.as_ref()).flatten();
+        let is_this_device =
+            |context: &&Context| context.device.as_ref().is_some_and(|device| device.name() == port.device);
+        let fd = context.filter(is_this_device).map(Context::command_fd);
+        (stock.rdma_destroy_id)(id);
+        fd
+    })
+}
 
 impl Stock {
     /// Whether librdmacm has found a device. Once it has, it never fails on that account again.

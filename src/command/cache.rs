@@ -5,15 +5,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use drivers::clock;
-use resolver::cache::requests::Request;
-use resolver::cache::{Entry, Kind};
+use drivers::service_socket::ServiceRequest;
 use serde_json::{Value, json};
-use wire::Moment;
-use wire::{Class, PathKey};
+use wire::Class;
 
 use crate::exit_code;
+use crate::inspect::{self, LivePath, Tables, label};
 use crate::output::{or_unknown, path_json, print_json};
-use crate::tables::{Tables, label};
 
 /// List the paths in your table and in the service's
 ///
@@ -25,18 +23,14 @@ pub struct Cache {
     json: bool,
 }
 
-/// The entries that have neither expired nor been voided.
-pub fn live_entries(tables: &Tables, now: Moment) -> Vec<(Kind, PathKey, Entry)> {
-    let all = tables.each().flat_map(|(kind, table)| table.entries(now).map(move |(key, entry)| (kind, key, entry)));
-    let voided_at = |key: &PathKey| tables.each().map(|(_, table)| table.changed_at(key.ends.dgid)).max();
-    all.filter(|(kind, key, entry)| *kind == Kind::System || Some(entry.asked_at) > voided_at(key)).collect()
-}
-
 impl Cache {
     pub fn run(self, out: &mut impl Write) -> Result<ExitCode> {
         let (tables, now) = (Tables::open(&crate::settings()), clock::now());
-        let mut entries = live_entries(&tables, now);
-        entries.sort_by_key(|(kind, key, _)| (label(*kind), key.ends.sgid, key.ends.dgid, key.query().service));
+        let mut entries: Vec<_> =
+            tables.each().flat_map(|table| tables.live_paths(table).map(|path| (table.kind, path))).collect();
+        entries.sort_by_key(|(kind, LivePath { key, .. })| {
+            (label(*kind), key.ends.sgid, key.ends.dgid, key.query().service)
+        });
         let (out, mut rows) = (&mut std::io::BufWriter::new(out), Vec::new());
         if !self.json {
             writeln!(
@@ -44,7 +38,7 @@ impl Cache {
                 "SOURCE  AGE   LEFT  SLID  DLID  DGID                       PKEY    SERVICE     CLASS       SL  MTU    GB/S"
             )?;
         }
-        for (kind, key, Entry { record, asked_at, expires }) in entries {
+        for (kind, LivePath { key, record, asked_at, expires }) in entries {
             let (query, age, left) = (key.query(), now.since(asked_at), expires.since(now));
             let service = query.service.map(|service| format!("{:#x}", service.0.get()));
             let class = match query.class {
@@ -95,22 +89,41 @@ pub struct Flush {
     /// Drop the service's paths, and with them every user's. Needs root
     #[arg(long)]
     system: bool,
+    /// Drop the paths in every user's table. Needs root
+    #[arg(long)]
+    all_users: bool,
 }
 
 impl Flush {
     pub fn run(self, out: &mut impl Write) -> Result<ExitCode> {
         let settings = crate::settings();
         let tables = Tables::open(&settings);
-        let entries = live_entries(&tables, clock::now());
-        let count = |wanted| entries.iter().filter(|(kind, ..)| *kind == wanted).count();
+        let [own, served] = [&tables.user, &tables.system]
+            .map(|table| table.as_ref().map_or(0, |table| tables.live_paths(table).count()));
+        let is_root = rustix::process::geteuid().is_root();
+        ensure!(is_root || !self.all_users, "only root can flush other users' paths");
         if self.system {
-            ensure!(rustix::process::geteuid().is_root(), "only root can flush the service's paths");
-            Request::Flush.send(&settings.service_dir).context("the service is not running")?;
+            ensure!(is_root, "only root can flush the service's paths");
+            ServiceRequest::Flush.send(&settings.service_dir).context("the service is not running")?;
             ensure!(tables.system.is_some(), "the service does not respond; see `rdmaresolve doctor`");
         }
-        tables.user.inspect(|table| table.note_change());
-        writeln!(out, "dropped {} paths from your table", count(Kind::User))?;
-        match (self.system, count(Kind::System)) {
+        for (user, (place, table)) in self
+            .all_users
+            .then(|| inspect::of_all_users(&settings))
+            .into_iter()
+            .flatten()
+            .filter(|(user, _)| *user != 0)
+        {
+            match place.open().and_then(|file| Ok(file.note_change(clock::now())?)) {
+                Ok(()) => {
+                    writeln!(out, "dropped {} paths from the table of user {user}", tables.live_paths(&table).count())?
+                }
+                Err(cause) => crate::complain(format_args!("skipped {}: {cause}", place.path().display())),
+            }
+        }
+        tables.user.as_ref().inspect(|table| table.note_change(clock::now()));
+        writeln!(out, "dropped {own} paths from your table")?;
+        match (self.system, served) {
             (true, paths) => writeln!(out, "asked the service to drop {paths} paths")?,
             (false, 0) => {}
             (false, paths) => {

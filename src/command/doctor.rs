@@ -10,22 +10,22 @@ use anyhow::Result;
 use drivers::clock;
 use drivers::hosts_file::Hosts;
 use drivers::ibacm;
+use drivers::kernel_queries::GoBetween;
 use drivers::port::Port;
+use drivers::service_socket::socket_path;
 use drivers::settings::{LogTarget, Settings};
 use drivers::sys::library::Library;
+use drivers::table_file::{TablePlace, Unusable};
 use drivers::ucma::{self, Channel};
 use drivers::verbs::PortEvents;
-use resolver::cache::files::{Location, Unusable};
-use resolver::cache::requests::socket_path;
-use resolver::resolve::Target;
-use resolver::service::kernel;
 use rustix::fs::{Access, access};
 use serde_json::json;
 use wire::Moment;
+use wire::Target;
 use wire::{Endpoints, PKey, PathQuery, PortSpace, SockAddr};
 
+use crate::inspect::{Tables, is_keeping_up};
 use crate::output::{print_json, time};
-use crate::tables::is_vouched_for;
 use crate::{exit_code, run, truth};
 
 /// Check this host, and say what to do about anything that is wrong
@@ -190,7 +190,7 @@ impl Findings {
             PathQuery::general(Endpoints { sgid: gid, dgid: gid, pkey }),
         );
         let answered = truth.path.or_else(|error| match error.downcast_ref() {
-            Some(resolver::resolve::Failure::NoPath) => Ok(Default::default()),
+            Some(resolver::Failure::NoPath) => Ok(Default::default()),
             _ => Err(error),
         });
         match answered {
@@ -228,19 +228,19 @@ impl Findings {
     }
 
     fn check_user_table(&mut self, settings: &Settings) {
-        let location = Location::user(&settings.table_dir);
+        let location = TablePlace::user(&settings.table_dir);
         let path = location.path();
         // Only making it shows whether it can be made, but a host with no SA will never need it.
         let needed = Port::with_sa().next().is_some();
-        match if needed { location.open_or_create().and_then(|file| file.map()) } else { location.map() } {
+        match if needed { location.open_or_create().and_then(|_| location.map()) } else { location.map() } {
             Ok(_) => self.fine("user table", path.display()),
             Err(Unusable::Missing) if !needed => self.fine("user table", "not needed without InfiniBand"),
             Err(cause) => {
                 let directory = path.parent().unwrap_or(&path).display();
                 let remedy = match cause {
                     Unusable::Foreign(_) => format!("Have root remove {directory}, or set table_dir to another tmpfs."),
-                    Unusable::Missing | Unusable::NotInMemory | Unusable::Io(_) => {
-                        "Set table_dir to a writable tmpfs with 12 MB free.".to_owned()
+                    Unusable::Missing | Unusable::NotInMemory | Unusable::Crowded | Unusable::Io(_) => {
+                        "Set table_dir to a writable tmpfs with 16 MB free.".to_owned()
                     }
                     Unusable::OtherClock => "Run in the host's time namespace.".to_owned(),
                     _ => format!("Remove {directory}; it is made again when needed."),
@@ -256,17 +256,19 @@ impl Findings {
     }
 
     fn check_service(&mut self, settings: &Settings) {
-        /// It checks in four times a second.
-        const SILENCE: Duration = Duration::from_secs(3);
-        let location = Location::system(&settings.service_dir);
+        let location = TablePlace::system(&settings.service_dir);
         let listens =
             UnixDatagram::unbound().and_then(|socket| socket.connect(socket_path(&settings.service_dir))).is_ok();
         match location.map() {
-            Ok(table) if is_vouched_for(&table) && listens && clock::now() < table.checked_at() + SILENCE => {
-                self.fine("service", format!("running, with {} paths", table.entries(clock::now()).count()));
+            Ok(table) if is_keeping_up(&table) && listens => {
+                self.fine(
+                    "service",
+                    format!("running, with {} paths", Tables::open(settings).live_paths(&table).count()),
+                );
             }
-            Ok(table) if table.vouched_until() != Moment::PAST => {
-                let (fate, ago) = (if listens { "hung" } else { "died" }, time(clock::now().since(table.checked_at())));
+            Ok(table) if table.vouch().until != Moment::PAST => {
+                let (fate, ago) =
+                    (if listens { "hung" } else { "died" }, time(clock::now().since(table.vouch().checked_at)));
                 let text = format!("it {fate} {ago} ago, and its table is ignored from one ttl after that");
                 self.flag(WARNING, "service", text, "Run `systemctl restart rdmaresolve`.");
             }
@@ -285,7 +287,7 @@ impl Findings {
 
     fn check_ibacm(&mut self) {
         let answers = ibacm::first_endpoint(clock::now() + Duration::from_secs(1));
-        let has_kernel = kernel::listeners().into_iter().any(|listener| !listener.is_our_service());
+        let has_kernel = GoBetween::find() == Some(GoBetween::Ibacm);
         let remedy =
             "Unless it alone knows some of your names, run `systemctl disable --now ibacm.socket ibacm.service`.";
         match answers {

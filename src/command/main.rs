@@ -3,6 +3,7 @@
 mod cache;
 mod doctor;
 mod hostlist;
+mod inspect;
 mod manual;
 mod output;
 mod peer;
@@ -10,7 +11,6 @@ mod query;
 mod run;
 mod serve;
 mod stats;
-mod tables;
 mod truth;
 mod warm;
 
@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use drivers::settings::Settings;
-use resolver::resolve::Resolver;
+use resolver::Resolver;
 
 /// Cached address and route resolution for RDMA programs
 #[derive(Parser)]
@@ -86,7 +86,7 @@ fn settings() -> Settings {
 fn resolver() -> Result<&'static Resolver> {
     let settings = settings();
     drivers::logging::start(&settings.log, log::LevelFilter::Debug);
-    Ok(Box::leak(Box::new(Resolver::new(settings).context("cannot map the cache")?)))
+    Ok(Box::leak(Box::new(Resolver::new(settings, |_| None).context("cannot map the cache")?)))
 }
 
 fn exit_code(succeeded: bool) -> ExitCode {

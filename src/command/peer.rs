@@ -6,8 +6,8 @@ use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use drivers::port::Port;
-use resolver::resolve::{Hints, Request, Resolver, Source, Target, flag, qp_type};
-use wire::{AF_IB, PKey, PortSpace, SockAddr};
+use resolver::{Hints, Request, Resolver, Source, addrinfo, flag, qp_type};
+use wire::{AF_IB, PKey, PortSpace, SockAddr, Target};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -102,7 +102,7 @@ impl Options {
         let hints = Hints { given: true, flags, family, qp_type, port_space: self.space(), ..Hints::default() };
         let (node, service) = (CString::new(host)?, CString::new(port)?);
         let request = Request { node: Some(&node), service: Some(&service), hints };
-        let (name, named_by) = resolver.name(&request).map_err(|error| anyhow!("{error}"))?;
+        let (name, named_by) = addrinfo::name(resolver, &request).map_err(|error| anyhow!("{error}"))?;
         let address = match name.address.gid().zip(self.pkey) {
             Some((gid, pkey)) => SockAddr::ib(gid, PKey::new(pkey)).with_port_in(self.space(), name.address.port()),
             None => name.address,

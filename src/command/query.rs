@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use drivers::clock;
-use resolver::resolve::{Resolver, Source};
+use resolver::{Resolver, Source, lookups};
 use serde_json::{Value, json};
 use wire::{PathRecord, SockAddr};
 
@@ -84,8 +84,8 @@ impl Query {
             took: named_at.since(began),
         });
 
-        let ticket = resolver.look_up(&target);
-        resolver.wait_until(named_at + TIMEOUT, || ticket.outcome().is_some());
+        let ticket = lookups::start(resolver, &target, engine::Need::Hint);
+        lookups::wait_until(resolver, named_at + TIMEOUT, || ticket.outcome().is_some());
         let (ended_at, located) = (clock::now(), ticket.located());
         if let Some(located) = located {
             let (ends, from) = (located.location.ends, located.location.source.ip());
@@ -110,7 +110,7 @@ impl Query {
         };
         let (text, json, took) = (path_text(&found.record), path_json(&found.record), ended_at.since(located.at));
         // The kernel does not say which of the two answered it.
-        let source = match (found.source, truth::go_between()) {
+        let source = match (found.source, drivers::kernel_queries::GoBetween::find().map(|cache| cache.name())) {
             (Source::Sa, Some(cache)) => format!("{cache} or the SA"),
             (source, _) => source.to_string(),
         };

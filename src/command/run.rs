@@ -10,11 +10,11 @@ use std::{env, io};
 use anyhow::{Context, Result, ensure};
 use drivers::sys::fork::with_execvp;
 use drivers::sys::region::{Access, Region};
-use resolver::cache::counters::{self, Counter, Counters};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+use tables::counters::{self, Counter, Counters};
 
 use crate::complain;
 
@@ -80,7 +80,7 @@ impl Run {
             Ok(status) => status,
             Err(error) => return Ok(self.failed_to_start(&error)),
         };
-        print_report(Counters::new(&Region::shared(report.as_file(), counters::WORDS, Access::Read)?));
+        print_report(Counters::new(&Region::shared(report.as_file(), 0, counters::WORDS, Access::Read)?));
         Ok(ExitCode::from(status))
     }
 

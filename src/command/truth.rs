@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use drivers::clock;
+use drivers::kernel_queries::GoBetween;
 use drivers::port::Port;
+use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
 use drivers::ucma::Channel;
 use drivers::verbs::PortEvents;
-use resolver::resolve::{Failure, Target};
-use resolver::sa::Session;
-use resolver::sa::client::{SaError, SaEvent};
-use resolver::service::kernel;
+use engine::sa_client::{SaError, SaEvent};
+use resolver::Failure;
 use wire::mad::SaRequest;
-use wire::{PathQuery, PathRecord, PortSpace};
+use wire::{PathQuery, PathRecord, PortSpace, Target};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -24,24 +24,19 @@ pub struct Truth {
     pub is_direct: bool,
 }
 
-/// The cache that the kernel asks before the SA, if there is one.
-pub fn go_between() -> Option<&'static str> {
-    kernel::listeners().first().map(|listener| if listener.is_our_service() { "the service" } else { "ibacm" })
-}
-
 /// Asks through umad where we may open it, and otherwise through the kernel.
 pub fn ask(target: &Target, query: PathQuery) -> Truth {
     let session = Port::owning(query.ends.sgid)
         .and_then(|port| Session::open(&port, &PortEvents::open(&port.device).ok()?, false).ok());
     match session {
         Some(session) => Truth { path: through_umad(session, query), is_direct: true },
-        None => Truth { path: through_kernel(target), is_direct: go_between().is_none() },
+        None => Truth { path: through_kernel(target), is_direct: GoBetween::find().is_none() },
     }
 }
 
 fn through_umad(mut session: Session, query: PathQuery) -> Result<PathRecord> {
     let deadline = clock::now() + TIMEOUT;
-    session.client.submit(SaRequest::Path(query));
+    session.client.submit(SaRequest::Path(query), None);
     while clock::now() < deadline {
         match session.pump()?.pop() {
             Some(SaEvent::Done { result: Err(SaError::Refused(_)), .. }) => bail!(Failure::NoPath),

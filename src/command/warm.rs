@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use drivers::clock;
+use drivers::table_file::TablePlace;
 use drivers::{settings, text_file};
 use indicatif::ProgressBar;
-use resolver::cache::counters::Counter;
-use resolver::cache::files::Location;
 use serde_json::json;
+use tables::counters::Counter;
 
 use crate::output::{print_json, time};
-use crate::{complain, exit_code, hostlist, peer, truth};
+use crate::{complain, exit_code, hostlist, peer};
 
 /// What a user's table holds.
 const MOST_HOSTS: usize = 65_536;
@@ -76,7 +76,7 @@ impl Warm {
             }
             bar.inc(1);
         }
-        resolver.prefetch(&targets, clock::now() + self.timeout, |index, ticket| {
+        resolver::lookups::prefetch(resolver, &targets, clock::now() + self.timeout, |index, ticket| {
             match ticket.outcome() {
                 Some(Ok(_)) => {}
                 Some(Err(failure)) => failures.push((named[index], failure.to_string())),
@@ -95,7 +95,9 @@ impl Warm {
             print_json(out, &report)?;
         } else {
             failures.iter().for_each(|(host, error)| complain(format_args!("{}: {error}", host.escape_debug())));
-            let through = truth::go_between().map(|cache| format!(" (sent to {cache} first)")).unwrap_or_default();
+            let through = drivers::kernel_queries::GoBetween::find()
+                .map(|cache| format!(" (sent to {} first)", cache.name()))
+                .unwrap_or_default();
             writeln!(
                 out,
                 "{resolved} of {} hosts resolved in {}, with {queries} SA queries{through}",
@@ -103,7 +105,7 @@ impl Warm {
                 time(took)
             )?;
         }
-        let table = Location::user(&resolver.settings.table_dir);
+        let table = TablePlace::user(&resolver.settings().table_dir);
         if let (1.., Err(cause)) = (resolved, table.map()) {
             bail!("nothing was kept, since {} cannot be used: {cause}", table.path().display());
         }

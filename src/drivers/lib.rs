@@ -1,13 +1,24 @@
 //! All I/O: the kernel's interfaces, rdma-core's libraries, ibacm and files. Nothing here decides.
 
 pub mod clock;
+pub mod couriers;
 pub mod hosts_file;
 pub mod ibacm;
+pub mod kernel_queries;
+#[cfg(feature = "layout")]
+pub mod layout;
 pub mod logging;
+mod netlink_filter;
+pub mod nldev;
 pub mod port;
 pub mod rtnetlink;
+pub mod sa_session;
+pub mod service_socket;
 pub mod settings;
 pub mod sys;
+pub mod table_file;
+pub mod table_memory;
 pub mod text_file;
 pub mod ucma;
+mod umad;
 pub mod verbs;

@@ -3,7 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Dir, Mode, OFlags};
 use wire::{Attachment, Gid, PKey, Subnet, Technology};
+
+use crate::nldev::{self, Exceptions};
 
 const DEVICES: &str = "/sys/class/infiniband";
 
@@ -17,14 +20,14 @@ pub struct Port {
 
 impl Port {
     pub fn all() -> Vec<Self> {
-        Self::all_under(Path::new(DEVICES))
+        Self::all_under(Path::new(DEVICES), &nldev::exceptions().unwrap_or_default())
     }
 
-    fn all_under(root: &Path) -> Vec<Self> {
+    fn all_under(root: &Path, exceptions: &Exceptions) -> Vec<Self> {
         let mut ports = Vec::new();
         for device in names_in(root) {
             let numbers = names_in(&root.join(&device).join("ports"));
-            ports.extend(numbers.filter_map(|number| Self::under(root, &device, number.parse().ok()?)));
+            ports.extend(numbers.filter_map(|number| Self::under(root, &device, number.parse().ok()?, exceptions)));
         }
         ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
         ports
@@ -35,7 +38,7 @@ impl Port {
     }
 
     pub fn named(device: &str, number: u8) -> Option<Self> {
-        Self::under(Path::new(DEVICES), device, number)
+        Self::under(Path::new(DEVICES), device, number, &nldev::exceptions().unwrap_or_default())
     }
 
     /// Every port's own GID is tried before anyone's aliases, of which there may be hundreds.
@@ -45,12 +48,14 @@ impl Port {
         own.or_else(|| ports.iter().find(|port| port.gids().any(|alias| alias == gid))).cloned()
     }
 
-    fn under(root: &Path, device: &str, number: u8) -> Option<Self> {
+    fn under(root: &Path, device: &str, number: u8, exceptions: &Exceptions) -> Option<Self> {
         let device_directory = root.join(device);
         let directory = device_directory.join(format!("ports/{number}"));
         let driver = || fs::read_link(device_directory.join("device/driver"));
         // Decided for each port: one device can mix link layers.
         let technology = match read(&directory, "link_layer")?.as_str() {
+            "InfiniBand" if exceptions.contains_key(device) => exceptions[device],
+            // Before Linux 5.2 only its driver tells.
             "InfiniBand" if driver().is_ok_and(|driver| driver.ends_with("hfi1")) => Technology::OmniPath,
             "InfiniBand" => Technology::InfiniBand,
             _ => match read(&device_directory, "node_type")?.split(':').next() {
@@ -85,8 +90,12 @@ impl Port {
     /// `None` also when the port is not in this partition.
     pub fn attachment(&self, pkey: PKey) -> Option<Attachment> {
         let subnet = self.subnet()?;
-        let membership = self.pkeys().find(|own| own.same_partition(pkey) && !own.is_unused())?;
-        Some(Attachment::new(self.technology, subnet, membership))
+        Some(Attachment::new(self.technology, subnet, self.membership(pkey)?))
+    }
+
+    /// The partition's key as this port has it.
+    pub fn membership(&self, pkey: PKey) -> Option<PKey> {
+        self.pkeys().find(|own| own.same_partition(pkey) && !own.is_unused())
     }
 
     /// The table by index, holes included. Entries are read as they are asked for.
@@ -120,8 +129,12 @@ fn read(directory: &Path, file: &str) -> Option<String> {
     Some(fs::read_to_string(directory.join(file)).ok()?.trim_end().to_owned())
 }
 
+/// `opendir` would call `malloc`, which gives the helper thread an arena of 64 MB.
 fn names_in(directory: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(directory).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    let opened = rustix::fs::open(directory, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).and_then(Dir::new);
+    let names =
+        opened.into_iter().flatten().filter_map(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned()));
+    names.filter(|name| !name.starts_with('.'))
 }
 
 #[cfg(test)]
@@ -156,7 +169,7 @@ mod tests {
         write_port(root.path(), "opap1s0", 1, "1: CA", "InfiniBand", &["0x8001", "0x7fff", "0xffff"]);
         fs::create_dir(root.path().join("opap1s0/device")).unwrap();
         std::os::unix::fs::symlink("../../bus/pci/drivers/hfi1", root.path().join("opap1s0/device/driver")).unwrap();
-        let ports = Port::all_under(root.path());
+        let ports = Port::all_under(root.path(), &Exceptions::new());
         (root, ports)
     }
 

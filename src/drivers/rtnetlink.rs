@@ -1,27 +1,38 @@
 //! Changes that can move an IP address to another GID.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 
-use netlink_packet_core::{NetlinkBuffer, Parseable};
+use netlink_packet_core::{
+    NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkBuffer, NlasIterator, Parseable, parse_ip,
+};
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::sys::descriptor::Descriptor;
+use crate::sys::descriptor::{Descriptor, attach_filter};
+use crate::{netlink_filter, nldev};
 use wire::{Gid, SockAddr};
+use zerocopy::IntoBytes;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change {
     /// What the neighbour table now says of an address: an IPoIB port's GID, or nothing usable.
     Neighbour(IpAddr, Option<Gid>),
-    /// A link, address, route or rule changed, or messages were lost.
+    /// A route or a local address changed, which concerns these addresses.
+    Prefix(IpAddr, u8),
+    /// An IPoIB link, a rule or a default route changed, or messages were lost.
     Anything,
 }
 
-pub struct Monitor(Descriptor);
+/// Hears only of what may concern the addresses that it has been told to watch.
+pub struct Monitor {
+    socket: Descriptor,
+    stems: BTreeSet<u32>,
+}
 
 impl Monitor {
     pub fn open() -> io::Result<Self> {
@@ -36,20 +47,31 @@ impl Monitor {
             | IPV6_RULE;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
+        attach_filter(socket.as_fd(), &netlink_filter::program(&BTreeSet::new()))?;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups as u32))?;
-        Descriptor::new(socket).map(Self)
+        Ok(Self { socket: Descriptor::new(socket)?, stems: BTreeSet::new() })
+    }
+
+    pub fn watch(&mut self, ip: IpAddr) -> io::Result<()> {
+        let stem = netlink_filter::stem(ip);
+        if self.stems.len() > netlink_filter::MOST_STEMS || !self.stems.insert(stem) {
+            return Ok(());
+        }
+        let attached =
+            self.socket.get().and_then(|socket| attach_filter(socket, &netlink_filter::program(&self.stems)));
+        attached.inspect_err(|_| self.stems.retain(|&other| other != stem))
     }
 
     pub fn fd(&self) -> RawFd {
-        self.0.number()
+        self.socket.number()
     }
 
     /// Reports what is queued, without waiting. An error means that no more will come.
     pub fn drain(&self, mut report: impl FnMut(Change)) -> io::Result<()> {
-        // Only neighbour messages are read past their header, and they are short.
+        // One that does not fit counts as a change of anything.
         let mut message = [0; 1024];
         loop {
-            match net::recv(self.0.get()?, &mut message, RecvFlags::empty()) {
+            match net::recv(self.socket.get()?, &mut message, RecvFlags::empty()) {
                 Ok((length, _)) => parse(&message[..length]).into_iter().for_each(&mut report),
                 Err(Errno::NOBUFS) => report(Change::Anything),
                 Err(Errno::AGAIN) => return Ok(()),
@@ -60,12 +82,26 @@ impl Monitor {
 }
 
 pub fn parse(message: &[u8]) -> Option<Change> {
-    let neighbour = NetlinkBuffer::new_checked(message).ok().and_then(|buffer| {
-        let kind = buffer.message_type();
-        matches!(kind, libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_GETNEIGH).then_some(())?;
-        Some((kind, NeighbourMessage::parse(buffer.payload()).ok()?))
-    });
-    let Some((kind, neighbour)) = neighbour else { return Some(Change::Anything) };
+    let Ok(buffer) = NetlinkBuffer::new_checked(message) else { return Some(Change::Anything) };
+    let (kind, payload) = (buffer.message_type(), buffer.payload());
+    match kind {
+        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
+            NeighbourMessage::parse(payload).map_or(Some(Change::Anything), |message| of_neighbour(kind, message))
+        }
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => Some(of_prefix(payload, 8).unwrap_or(Change::Anything)),
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => Some(of_prefix(payload, 12).unwrap_or(Change::Anything)),
+        _ => Some(Change::Anything),
+    }
+}
+
+/// Addresses and routes both have the prefix's length second in their fixed part, and its address as attribute 1.
+fn of_prefix(payload: &[u8], fixed: usize) -> Option<Change> {
+    let attribute =
+        NlasIterator::new(payload.get(fixed..)?).map_while(Result::ok).find(|attribute| attribute.kind() == 1)?;
+    Some(Change::Prefix(parse_ip(attribute.value()).ok()?, payload[1]))
+}
+
+fn of_neighbour(kind: u16, neighbour: NeighbourMessage) -> Option<Change> {
     let (mut ip, mut gid) = (None, None);
     for attribute in neighbour.attributes {
         match attribute {
@@ -87,4 +123,18 @@ pub fn source_for(destination: &SockAddr) -> io::Result<SockAddr> {
     net::connect(&socket, &address)?;
     let source: std::net::SocketAddr = net::getsockname(&socket)?.try_into()?;
     Ok(SockAddr::from(source).without_port())
+}
+
+/// Has rdma_cm look again at every address that it is resolving, as it does when any neighbour becomes
+/// valid. One is made on the loopback interface, where it means nothing, and removed again.
+pub fn stir_neighbours() -> io::Result<()> {
+    const LOOPBACK: u32 = 1;
+    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let fixed = [&[libc::AF_INET as u8, 0, 0, 0], LOOPBACK.as_bytes(), [libc::NUD_PERMANENT, 0].as_bytes()].concat();
+    for (kind, flags) in [(libc::RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_REPLACE), (libc::RTM_DELNEIGH, 0)] {
+        let attributes: [(u16, &[u8]); 2] = [(libc::NDA_DST, &[0; 4]), (libc::NDA_LLADDR, &[2, 0, 0, 0, 0, 1])];
+        let message = nldev::message(kind, NLM_F_REQUEST | flags, 0, &fixed, &attributes);
+        net::sendto(&socket, &message, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
+    }
+    Ok(())
 }

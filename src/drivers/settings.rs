@@ -26,6 +26,7 @@ pub struct Settings {
     pub log: LogTarget,
     pub ttl: Duration,
     pub service_ttl: Duration,
+    pub grace: Duration,
     pub route_wait: Duration,
     pub qos_off: bool,
     pub af_ib_first: bool,
@@ -44,6 +45,7 @@ impl Default for Settings {
             log: LogTarget::Off,
             ttl: Duration::from_secs(10),
             service_ttl: Duration::from_secs(300),
+            grace: Duration::from_secs(600),
             route_wait: Duration::from_millis(100),
             qos_off: false,
             af_ib_first: false,
@@ -72,6 +74,10 @@ impl Settings {
             }
         }
         (settings, problems)
+    }
+
+    pub fn rules(&self) -> engine::Rules {
+        engine::Rules { ttl: self.ttl, grace: self.grace, qos_off: self.qos_off }
     }
 
     fn read(&mut self, path: &Path, required: bool, set: Setter) -> Vec<Problem> {
@@ -110,6 +116,7 @@ impl Settings {
             "log" => self.log = value.log_target()?,
             "ttl" => self.ttl = value.duration("s", SECOND..=3600 * SECOND)?,
             "service_ttl" => self.service_ttl = value.duration("s", SECOND..=86400 * SECOND)?,
+            "grace" => self.grace = value.duration("s", Duration::ZERO..=86400 * SECOND)?,
             "route_wait" => self.route_wait = value.duration("ms", Duration::ZERO..=60 * SECOND)?,
             "qos" => self.qos_off = !(value.is("auto") || value.switch().map_err(|_| value.expected("auto or off"))?),
             "af_ib_first" => self.af_ib_first = value.switch()?,
@@ -227,7 +234,7 @@ mod tests {
         let example = include_str!("../../packaging/rdmaresolve.conf");
         let lines: Vec<_> = example.lines().filter_map(|line| line.strip_prefix('#')).collect();
         let settings: Vec<_> = lines.into_iter().filter(|line| line.starts_with(char::is_alphabetic)).collect();
-        assert_eq!(settings.len(), 11);
+        assert_eq!(settings.len(), 12);
         assert_eq!(parse(&settings.join("\n"), Settings::set), (Settings::default(), vec![]));
     }
 }

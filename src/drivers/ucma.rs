@@ -12,31 +12,20 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::sys::descriptor::Descriptor;
-use wire::{Endpoints, PKey, PathData, PathRecord, PortSpace, SockAddr};
+use wire::{Endpoints, PKey, PathData, PathRecord, PortSpace, SockAddr, Target};
 
 pub const DEVICE: &str = "/dev/infiniband/rdma_cm";
-
-/// Values of `enum rdma_cm_event_type`.
-pub mod event {
-    pub const ADDR_RESOLVED: u32 = 0;
-    pub const ROUTE_RESOLVED: u32 = 2;
-    pub const ROUTE_ERROR: u32 = 3;
-    pub const CONNECT_ERROR: u32 = 6;
-    pub const UNREACHABLE: u32 = 7;
-    pub const REJECTED: u32 = 8;
-    pub const DEVICE_REMOVAL: u32 = 11;
-    pub const ADDR_CHANGE: u32 = 14;
-}
 
 /// An option's level and name.
 pub const OPTION_TOS: (c_int, c_int) = (0, 0);
 pub const OPTION_PATH: (c_int, c_int) = (1, 1);
 
 #[derive(Clone, Copy)]
-enum Command {
+enum Opcode {
     CreateId = 0,
     DestroyId = 1,
     ResolveRoute = 4,
+    Connect = 6,
     GetEvent = 12,
     SetOption = 14,
     Query = 19,
@@ -80,13 +69,22 @@ pub struct KernelEvent {
     parameters: [u32; 79],
 }
 
+impl KernelEvent {
+    /// What went wrong, for an event that was not the one awaited.
+    pub fn error(&self) -> io::Error {
+        io::Error::from_raw_os_error(if self.status == 0 { libc::ENODEV } else { self.status.saturating_abs() })
+    }
+}
+
 /// Room for a command.
 const SHORT: usize = 32;
-const WITH_ADDRESSES: usize = 280;
+const LONG: usize = 288;
+/// The size of `struct rdma_ucm_conn_param`.
+const CONNECT_PARAMETERS: usize = 272;
 
 /// Sends a command whose fields hold no address other than of memory that outlives this call.
 #[inline(always)]
-fn send<const ROOM: usize>(channel: RawFd, command: Command, fields: &[&[u8]], reply_length: usize) -> io::Result<()> {
+fn send<const ROOM: usize>(channel: RawFd, command: Opcode, fields: &[&[u8]], reply_length: usize) -> io::Result<()> {
     let mut message = [0; ROOM];
     let mut length = 8;
     for field in fields {
@@ -104,7 +102,7 @@ fn send<const ROOM: usize>(channel: RawFd, command: Command, fields: &[&[u8]], r
 }
 
 /// Sends a command that has the address of its reply between `before` and `after`.
-fn ask<R: FromBytes + IntoBytes>(channel: RawFd, command: Command, before: &[u8], after: &[u8]) -> io::Result<R> {
+fn ask<R: FromBytes + IntoBytes>(channel: RawFd, command: Opcode, before: &[u8], after: &[u8]) -> io::Result<R> {
     let mut reply = R::new_zeroed();
     let address = reply.as_mut_bytes().as_mut_ptr().expose_provenance() as u64;
     send::<SHORT>(channel, command, &[before, address.as_bytes(), after], size_of::<R>())?;
@@ -119,10 +117,17 @@ pub struct KernelId {
 }
 
 impl KernelId {
+    /// librdmacm takes an event's `user` for the address of its id.
+    pub fn create(channel: RawFd, space: PortSpace, user: u64) -> io::Result<Self> {
+        const QP_TYPE_RC: u16 = 2;
+        let kind = [space.0 as u16, QP_TYPE_RC.to_le(), 0, 0];
+        ask(channel, Opcode::CreateId, user.as_bytes(), kind.as_bytes()).map(|handle| Self { channel, handle })
+    }
+
     /// The id that a captured `SET_OPTION` command is about.
     pub fn handle_in_set_option(message: &[u8]) -> Option<u32> {
         let [command, _, _, _, handle, ..] = <[u32; 8]>::read_from_bytes(message).ok()?;
-        (command == Command::SetOption as u32).then_some(handle)
+        (command == Opcode::SetOption as u32).then_some(handle)
     }
 
     pub fn set_tos(self, tos: u8) -> io::Result<()> {
@@ -139,33 +144,44 @@ impl KernelId {
     fn set_option(self, (level, name): (c_int, c_int), value: &[u8]) -> io::Result<()> {
         let address = value.as_ptr().expose_provenance() as u64;
         let rest = [self.handle, level as u32, name as u32, value.len() as u32];
-        send::<SHORT>(self.channel, Command::SetOption, &[address.as_bytes(), rest.as_bytes()], 0)
+        send::<SHORT>(self.channel, Opcode::SetOption, &[address.as_bytes(), rest.as_bytes()], 0)
     }
 
     pub fn bind(self, address: &SockAddr) -> io::Result<()> {
         let length = [address.bytes().len() as u16, 0];
-        send::<WITH_ADDRESSES>(
-            self.channel,
-            Command::Bind,
-            &[self.handle.as_bytes(), length.as_bytes(), &storage(address)],
-            0,
-        )
+        send::<LONG>(self.channel, Opcode::Bind, &[self.handle.as_bytes(), length.as_bytes(), &storage(address)], 0)
     }
 
     pub fn resolve_address(self, source: &SockAddr, destination: &SockAddr, timeout: Duration) -> io::Result<()> {
         let head = [self.handle, timeout.as_millis() as u32];
         let lengths = [source.bytes().len() as u16, destination.bytes().len() as u16, 0, 0];
         let fields = [head.as_bytes(), lengths.as_bytes(), &storage(source), &storage(destination)];
-        send::<WITH_ADDRESSES>(self.channel, Command::ResolveAddr, &fields, 0)
+        send::<LONG>(self.channel, Opcode::ResolveAddr, &fields, 0)
+    }
+
+    /// Sets the target's ToS, and starts to resolve its address.
+    pub fn resolve(self, target: &Target, timeout: Duration) -> io::Result<()> {
+        if target.tos != 0 {
+            self.set_tos(target.tos)?;
+        }
+        self.resolve_address(&target.source, &target.destination, timeout)
+    }
+
+    /// Sends a request with no queue pair and no data.
+    pub fn connect(self) -> io::Result<()> {
+        let mut parameters = [0; CONNECT_PARAMETERS];
+        // The last byte says that they are valid.
+        parameters[CONNECT_PARAMETERS - 1] = 1;
+        send::<LONG>(self.channel, Opcode::Connect, &[&parameters, [self.handle, 0].as_bytes()], 0)
     }
 
     /// Has the kernel query the SA. `EAGAIN` means that it knows no SM just now; no event follows then.
     pub fn resolve_route(self, timeout: Duration) -> io::Result<()> {
-        send::<SHORT>(self.channel, Command::ResolveRoute, &[[self.handle, timeout.as_millis() as u32].as_bytes()], 0)
+        send::<SHORT>(self.channel, Opcode::ResolveRoute, &[[self.handle, timeout.as_millis() as u32].as_bytes()], 0)
     }
 
     fn query<R: FromBytes + IntoBytes>(self, query: Topic) -> io::Result<R> {
-        ask(self.channel, Command::Query, &[], [self.handle, query as u32].as_bytes())
+        ask(self.channel, Opcode::Query, &[], [self.handle, query as u32].as_bytes())
     }
 
     /// The source address that the kernel chose.
@@ -186,7 +202,12 @@ impl KernelId {
     }
 
     pub fn destroy(self) {
-        let _ = ask::<u32>(self.channel, Command::DestroyId, &[], [self.handle, 0].as_bytes());
+        self.destroy_and_count();
+    }
+
+    /// How many of its events had been fetched.
+    pub fn destroy_and_count(self) -> u32 {
+        ask(self.channel, Opcode::DestroyId, &[], [self.handle, 0].as_bytes()).unwrap_or(0)
     }
 }
 
@@ -218,18 +239,58 @@ impl Channel {
     }
 
     pub fn create_id(&self, space: PortSpace) -> io::Result<KernelId> {
-        const QP_TYPE_RC: u16 = 2;
-        let channel = self.0.get()?.as_raw_fd();
         // Older kernels hold back the events of an id whose user value is zero.
-        let (user, kind) = (1u64, [space.0 as u16, QP_TYPE_RC.to_le(), 0, 0]);
-        ask(channel, Command::CreateId, user.as_bytes(), kind.as_bytes()).map(|handle| KernelId { channel, handle })
+        KernelId::create(self.0.get()?.as_raw_fd(), space, 1)
     }
 
     /// The next event, without waiting.
     pub fn next_event(&self) -> io::Result<Option<KernelEvent>> {
-        match ask(self.0.get()?.as_raw_fd(), Command::GetEvent, &[], &[]) {
+        match ask(self.0.get()?.as_raw_fd(), Opcode::GetEvent, &[], &[]) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             result => result.map(Some),
         }
     }
+}
+
+#[cfg(feature = "layout")]
+pub(crate) fn layout() -> Vec<String> {
+    let addresses = crate::layout!(
+        "struct rdma_ucm_query_addr_resp",
+        Addresses,
+        whole,
+        pkey = "pkey",
+        source = "src_addr",
+        destination = "dst_addr"
+    );
+    let event = crate::layout!(
+        "struct rdma_ucm_event_resp",
+        KernelEvent,
+        whole,
+        handle = "id",
+        kind = "event",
+        status = "status"
+    );
+    let opcodes = [
+        (Opcode::CreateId, "CREATE_ID"),
+        (Opcode::DestroyId, "DESTROY_ID"),
+        (Opcode::ResolveRoute, "RESOLVE_ROUTE"),
+        (Opcode::Connect, "CONNECT"),
+        (Opcode::GetEvent, "GET_EVENT"),
+        (Opcode::SetOption, "SET_OPTION"),
+        (Opcode::Query, "QUERY"),
+        (Opcode::Bind, "BIND"),
+        (Opcode::ResolveAddr, "RESOLVE_ADDR"),
+    ];
+    let others = [
+        format!("offsetof(struct rdma_ucm_query_path_resp, path_data) == {}", std::mem::offset_of!(PathReply, first)),
+        format!("offsetof(struct rdma_ucm_connect, id) == {CONNECT_PARAMETERS}"),
+        format!("offsetof(struct rdma_ucm_conn_param, valid) == {CONNECT_PARAMETERS} - 1"),
+    ];
+    [
+        &addresses[..],
+        &event,
+        &others,
+        &opcodes.map(|(ours, theirs)| format!("RDMA_USER_CM_CMD_{theirs} == {}", ours as u32)),
+    ]
+    .concat()
 }

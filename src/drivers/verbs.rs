@@ -1,8 +1,8 @@
-//! Port events, from a verbs context of our own. Reading the application's would steal its events.
+//! Port events, from a stream of our own. Reading the application's would steal its events.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::os::fd::RawFd;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 use std::{io, mem};
@@ -12,13 +12,16 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::sys::descriptor::Mark;
+use crate::sys::descriptor::{Descriptor, Mark, check_headroom};
 use crate::sys::fork;
 use crate::sys::library::{Library, functions};
 
 /// A port hears of a change while the SM is still applying it, so the SA may give old answers for
 /// a moment. Whoever drops paths on an event does so again after this long.
 pub const SETTLE: Duration = Duration::from_millis(500);
+
+/// Where `struct ibv_port_attr` keeps its flags.
+const PORT_FLAGS_OFFSET: usize = 47;
 
 /// The start of `struct ibv_device`.
 #[repr(C)]
@@ -78,18 +81,74 @@ struct AsyncEvent {
     reserved: u32,
 }
 
+impl Context {
+    pub fn command_fd(&self) -> RawFd {
+        self.command_fd
+    }
+}
+
 /// One device's stream of events.
 pub struct PortEvents {
     device: String,
+    stream: Stream,
+}
+
+enum Stream {
+    /// A second stream of librdmacm's context.
+    Beside(Descriptor),
+    Own(OwnContext),
+}
+
+struct OwnContext {
     context: NonNull<Context>,
     commands: Mark,
     events: Mark,
 }
 
 // SAFETY: libibverbs lets any thread use a context.
-unsafe impl Send for PortEvents {}
+unsafe impl Send for OwnContext {}
+
+/// `struct ib_uverbs_ioctl_hdr` with one attribute.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Invocation {
+    length: u16,
+    object: u16,
+    method: u16,
+    attributes: u16,
+    reserved: u64,
+    driver: u32,
+    more_reserved: u32,
+    attribute: [u16; 4],
+    value: i64,
+}
 
 impl PortEvents {
+    /// Takes no context, and so nothing of a job's `hca_handle` limit. It needs Linux 5.6.
+    pub fn beside(name: &str, command_fd: RawFd) -> io::Result<Self> {
+        const INVOKE: libc::c_ulong = 0xc018_1b01;
+        const ASYNC_EVENT_OBJECT: u16 = 16;
+        // The kernel insists on its driver's number, which libibverbs keeps to itself.
+        for driver in 0..64 {
+            let length = size_of::<Invocation>() as u16;
+            let mut call =
+                Invocation { length, object: ASYNC_EVENT_OBJECT, attributes: 1, driver, ..Invocation::new_zeroed() };
+            // SAFETY: the argument is as long as it says, and holds no address. On success it holds a new descriptor.
+            let fd = unsafe {
+                if libc::syscall(libc::SYS_ioctl, command_fd, INVOKE, &raw mut call) != 0 {
+                    match io::Error::last_os_error() {
+                        error if error.kind() == io::ErrorKind::InvalidInput => continue,
+                        error => return Err(error),
+                    }
+                }
+                OwnedFd::from_raw_fd(call.value as RawFd)
+            };
+            return Self::new(name, Stream::Beside(Descriptor::new(fd)?));
+        }
+        Err(Errno::NOTSUP.into())
+    }
+
+    /// Opens a context of our own.
     pub fn open(name: &str) -> io::Result<Self> {
         let verbs = verbs()?;
         let context = fork::excluded(|| {
@@ -111,10 +170,22 @@ impl PortEvents {
         })?;
         // SAFETY: the context is open.
         let Context { command_fd, event_fd, .. } = *unsafe { context.as_ref() };
-        let opened =
-            Self { device: name.to_owned(), context, commands: Mark::new(command_fd)?, events: Mark::new(event_fd)? };
-        fcntl_setfl(opened.events.get()?, OFlags::NONBLOCK)?;
+        let own = OwnContext { context, commands: Mark::new(command_fd)?, events: Mark::new(event_fd)? };
+        check_headroom(event_fd)?;
+        Self::new(name, Stream::Own(own))
+    }
+
+    fn new(name: &str, stream: Stream) -> io::Result<Self> {
+        let opened = Self { device: name.to_owned(), stream };
+        fcntl_setfl(opened.events().get()?, OFlags::NONBLOCK)?;
         Ok(opened)
+    }
+
+    fn events(&self) -> &Mark {
+        match &self.stream {
+            Stream::Beside(descriptor) => descriptor,
+            Stream::Own(own) => &own.events,
+        }
     }
 
     pub fn device(&self) -> &str {
@@ -122,7 +193,7 @@ impl PortEvents {
     }
 
     pub fn fd(&self) -> RawFd {
-        self.events.number()
+        self.events().number()
     }
 
     /// The next port that went up or down or got a new LID, GID, pkey table or SM. An error means
@@ -131,7 +202,7 @@ impl PortEvents {
         const DEVICE_FATAL: u32 = 8;
         loop {
             let mut event = AsyncEvent::new_zeroed();
-            match rustix::io::read(self.events.get()?, event.as_mut_bytes()) {
+            match rustix::io::read(self.events().get()?, event.as_mut_bytes()) {
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(error.into()),
                 Ok(length) if length < size_of::<AsyncEvent>() || event.kind == DEVICE_FATAL => {
@@ -146,17 +217,16 @@ impl PortEvents {
 
     /// Whether the port, typically a virtual function's, can send only with a GRH. sysfs does not say.
     pub fn port_needs_grh(&self, port: u8) -> io::Result<bool> {
-        const FLAGS_OFFSET: usize = 47;
-        let mut attributes = [0u64; 16];
+        let (Stream::Own(own), mut attributes) = (&self.stream, [0u64; 16]) else { return Err(Errno::NOTSUP.into()) };
         // SAFETY: the context is open, and the buffer is larger than any `struct ibv_port_attr`.
-        match unsafe { (verbs()?.ibv_query_port)(self.context.as_ptr(), port, attributes.as_mut_ptr().cast()) } {
-            0 => Ok(attributes.as_bytes()[FLAGS_OFFSET] & 1 != 0),
+        match unsafe { (verbs()?.ibv_query_port)(own.context.as_ptr(), port, attributes.as_mut_ptr().cast()) } {
+            0 => Ok(attributes.as_bytes()[PORT_FLAGS_OFFSET] & 1 != 0),
             errno => Err(io::Error::from_raw_os_error(errno)),
         }
     }
 }
 
-impl Drop for PortEvents {
+impl Drop for OwnContext {
     fn drop(&mut self) {
         // libibverbs closes both numbers, so the host's reuse of either must be hidden from it.
         for (mark, offset) in
@@ -172,4 +242,36 @@ impl Drop for PortEvents {
             fork::excluded(|| unsafe { (verbs.ibv_close_device)(self.context.as_ptr()) });
         }
     }
+}
+
+#[cfg(feature = "layout")]
+pub(crate) fn layout() -> Vec<String> {
+    let device = crate::layout!("struct ibv_device", Device, start, name = "name");
+    let context = crate::layout!(
+        "struct ibv_context",
+        Context,
+        start,
+        device = "device",
+        command_fd = "cmd_fd",
+        event_fd = "async_fd"
+    );
+    [&device[..], &context, &[format!("offsetof(struct ibv_port_attr, flags) == {PORT_FLAGS_OFFSET}")]].concat()
+}
+
+#[cfg(feature = "layout")]
+pub(crate) fn kernel_layout() -> Vec<String> {
+    let event =
+        crate::layout!("struct ib_uverbs_async_event_desc", AsyncEvent, whole, port = "element", kind = "event_type");
+    let call = crate::layout!(
+        "struct { struct ib_uverbs_ioctl_hdr h; struct ib_uverbs_attr a; }",
+        Invocation,
+        whole,
+        object = "h.object_id",
+        method = "h.method_id",
+        attributes = "h.num_attrs",
+        driver = "h.driver_id",
+        attribute = "a",
+        value = "a.data"
+    );
+    [&event[..], &call].concat()
 }

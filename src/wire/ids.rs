@@ -36,10 +36,21 @@ impl Gid {
     pub const ZERO: Self = Self([0; 16]);
 
     /// The part that names the port whatever prefix it is asked for under.
+    #[inline]
     pub fn guid(self) -> u64 {
         u128::from_be_bytes(self.0) as u64
     }
 
+    pub fn is_multicast(self) -> bool {
+        self.0[0] == 0xff
+    }
+
+    #[inline]
+    pub fn prefix(self) -> u64 {
+        (u128::from_be_bytes(self.0) >> 64) as u64
+    }
+
+    #[inline]
     pub fn with_guid(self, guid: u64) -> Self {
         Self((u128::from_be_bytes(self.0) >> 64 << 64 | u128::from(guid)).to_be_bytes())
     }

@@ -3,14 +3,17 @@
 
 pub mod acm;
 mod address;
+pub mod cm_event;
 mod ids;
 pub mod mad;
 mod moment;
 mod path;
 mod port;
+mod target;
 
 pub use address::{AF_IB, Ipv4SockAddr, SockAddr};
 pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
 pub use moment::Moment;
 pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};
 pub use port::{Attachment, Subnet, Technology};
+pub use target::Target;

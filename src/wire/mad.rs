@@ -105,8 +105,8 @@ struct InformInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SaRequest {
     Path(PathQuery),
-    /// One path from this port to every other in the partition.
-    AllPaths(Gid, PKey),
+    /// One path from this port to every other in the partition, or in any.
+    AllPaths(Gid, Option<PKey>),
     ClassPortInfo,
     Subscribe(u16),
     Unsubscribe(u16),
@@ -146,8 +146,10 @@ impl SaRequest {
                 mad(method::GET, attribute::PATH_RECORD, components, query.template().as_bytes())
             }
             Self::AllPaths(sgid, pkey) => {
-                let query = PathQuery::general(crate::Endpoints { sgid, dgid: Gid::ZERO, pkey });
-                mad(method::GET_TABLE, attribute::PATH_RECORD, FROM_THIS_PORT, query.template().as_bytes())
+                let query =
+                    PathQuery::general(crate::Endpoints { sgid, dgid: Gid::ZERO, pkey: pkey.unwrap_or_default() });
+                let components = if pkey.is_some() { FROM_THIS_PORT } else { FROM_THIS_PORT & !PKEY };
+                mad(method::GET_TABLE, attribute::PATH_RECORD, components, query.template().as_bytes())
             }
             Self::ClassPortInfo => mad(method::GET, attribute::CLASS_PORT_INFO, 0, &[]),
             Self::Subscribe(trap) | Self::Unsubscribe(trap) => {
@@ -275,11 +277,11 @@ mod tests {
         };
         assert_eq!(mask(SaRequest::Path(query(Class::Qos(0)))), 0x780f);
         assert_eq!(mask(SaRequest::Path(query(Class::Traffic(0)))), 0x3c0f);
-        assert_eq!(mask(SaRequest::AllPaths(Gid::ZERO, PKey::DEFAULT)), 0x3808);
+        assert_eq!(mask(SaRequest::AllPaths(Gid::ZERO, Some(PKey::DEFAULT))), 0x3808);
     }
 
     fn table(stride: u8, records: &[u8]) -> SaReply {
-        let mut mad = SaRequest::AllPaths(Gid::ZERO, PKey::DEFAULT).encode(0)[..56].to_vec();
+        let mut mad = SaRequest::AllPaths(Gid::ZERO, Some(PKey::DEFAULT)).encode(0)[..56].to_vec();
         mad[45] = stride;
         SaReply([&mad, records].concat())
     }

@@ -1,6 +1,6 @@
 //! Monotonic time, in a form that fits one atomic word and means the same in every process.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -35,9 +35,19 @@ impl Moment {
     }
 }
 
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
 impl Add<Duration> for Moment {
     type Output = Self;
 
+    #[inline]
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
     }

@@ -105,6 +105,17 @@ pub struct Endpoints {
     pub pkey: PKey,
 }
 
+impl Endpoints {
+    /// Whether the peer is beyond an InfiniBand router. Such a route can need three records, and
+    /// rdma_cm takes only one from user space, so it is left to the kernel.
+    #[inline]
+    pub fn is_routed(&self) -> bool {
+        const LINK_LOCAL: u64 = 0xfe80 << 48;
+        let (ours, theirs) = (self.sgid.prefix(), self.dgid.prefix());
+        ours != theirs && ours != LINK_LOCAL && theirs != LINK_LOCAL
+    }
+}
+
 /// How a query states its class of traffic. An absent field differs from a zero one: a QoS rule
 /// never matches a query that omits the field that it names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,6 +211,29 @@ impl PathKey {
         Self::new(PathQuery::general(self.ends), self.attachment)
     }
 
+    /// The key under which the service keeps this path. It outlives a change of SM.
+    #[inline]
+    pub fn without_sm(self) -> Self {
+        Self { attachment: self.attachment.without_sm(), ..self }
+    }
+
+    /// What this key shares with those of other peers and services; the peer's GUID; and the service.
+    #[inline(always)]
+    pub fn split(&self) -> (Self, u64, u64) {
+        let ends = Endpoints { dgid: self.ends.dgid.with_guid(0), ..self.ends };
+        (
+            Self { ends, service: ServiceId::default(), ..*self },
+            self.ends.dgid.guid(),
+            zerocopy::transmute!(self.service),
+        )
+    }
+
+    pub fn join(origin: Self, guid: u64, service: u64) -> Self {
+        let ends = Endpoints { dgid: origin.ends.dgid.with_guid(guid), ..origin.ends };
+        Self { ends, service: zerocopy::transmute!(service), ..origin }
+    }
+
+    #[inline(always)]
     pub fn words(&self) -> [u64; 7] {
         zerocopy::transmute!(*self)
     }

@@ -50,6 +50,10 @@ impl Attachment {
         Self(lids | u64::from(subnet.lmc) << 48 | u64::from(membership.is_full()) << 56 | omni_path)
     }
 
+    pub(crate) fn without_sm(self) -> Self {
+        Self(self.0 & !(0xff_ffff << 24))
+    }
+
     pub fn technology(self) -> Technology {
         if self.0 & Self::OMNI_PATH == 0 { Technology::InfiniBand } else { Technology::OmniPath }
     }

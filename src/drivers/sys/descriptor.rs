@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::fstat;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::{Resource, getrlimit};
 
 const F_SETSIG: libc::c_int = 10;
 const F_GETSIG: libc::c_int = 11;
@@ -17,6 +18,11 @@ const F_GETSIG: libc::c_int = 11;
 pub struct FileId(u64, u64);
 
 impl FileId {
+    pub fn at(path: &std::path::Path) -> io::Result<Self> {
+        let stat = rustix::fs::stat(path)?;
+        Ok(Self(stat.st_dev, stat.st_ino))
+    }
+
     pub fn of(fd: RawFd) -> io::Result<Self> {
         let stat = fstat(borrow(fd)?)?;
         Ok(Self(stat.st_dev, stat.st_ino))
@@ -65,6 +71,7 @@ impl Descriptor {
         if fd.as_raw_fd() <= libc::STDERR_FILENO {
             fd = fcntl_dupfd_cloexec(&fd, libc::STDERR_FILENO + 1)?;
         }
+        check_headroom(fd.as_raw_fd())?;
         let mark = Mark::new(fd.as_raw_fd())?;
         let _ = fd.into_raw_fd();
         Ok(Self(mark))
@@ -85,6 +92,26 @@ impl Drop for Descriptor {
             // SAFETY: the number still stands for the file that `new` took over.
             drop(unsafe { OwnedFd::from_raw_fd(self.0.fd) });
         }
+    }
+}
+
+/// A new descriptor has the lowest free number. One near the limit must be left for librdmacm and the host.
+pub fn check_headroom(newest: RawFd) -> io::Result<()> {
+    const HEADROOM: u64 = 32;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if newest as u64 + HEADROOM >= limit => Err(Errno::MFILE.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Has the kernel run `program` on each message for this socket, and drop those that it refuses.
+pub fn attach_filter(socket: BorrowedFd, program: &[libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    let (level, name, size) = (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, size_of_val(&program));
+    // SAFETY: the kernel only reads the program, whose length is as stated.
+    match unsafe { libc::syscall(libc::SYS_setsockopt, socket.as_raw_fd(), level, name, &raw const program, size) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

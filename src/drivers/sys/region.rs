@@ -40,7 +40,7 @@ impl Region {
     }
 
     /// The file must be at least this long and have its space reserved, or access raises `SIGBUS`.
-    pub fn shared(file: &File, words: usize, access: Access) -> io::Result<Self> {
+    pub fn shared(file: &File, offset: u64, words: usize, access: Access) -> io::Result<Self> {
         let bytes = words * size_of::<u64>();
         let protection = match access {
             Access::Read => ProtFlags::READ,
@@ -48,7 +48,8 @@ impl Region {
         };
         // SAFETY: the kernel chooses a fresh address. A child makes its own state and never uses ours.
         unsafe {
-            let region = Self { start: mmap(ptr::null_mut(), bytes, protection, MapFlags::SHARED, file, 0)?, bytes };
+            let region =
+                Self { start: mmap(ptr::null_mut(), bytes, protection, MapFlags::SHARED, file, offset)?, bytes };
             // A child that drops its privileges must not be left able to write to root's table.
             madvise(region.start, bytes, Advice::LinuxDontFork)?;
             Ok(region)
@@ -63,6 +64,11 @@ impl Region {
         unsafe { mremap_fixed(other.start, other.bytes, self.bytes, MremapFlags::MAYMOVE, self.start) }?;
         mem::forget(other);
         Ok(())
+    }
+
+    /// Lets go of the pages, and leaves zeros in their place.
+    pub fn blank(&self) -> io::Result<()> {
+        self.replace(Self::private(self.len())?)
     }
 
     pub fn leak(self) -> &'static [AtomicU64] {

@@ -1,0 +1,46 @@
+//! What users may ask of the system table's writer. No request carries a path.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use zerocopy::{FromBytes, IntoBytes};
+
+use wire::Endpoints;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ServiceRequest {
+    /// A connection between these ports failed. The service checks the path with the SA.
+    Suspect(Endpoints),
+    /// Drop every path. Only root may ask.
+    Flush,
+}
+
+pub fn socket_path(service_dir: &Path) -> PathBuf {
+    service_dir.join("socket")
+}
+
+impl ServiceRequest {
+    const SUSPECT: u8 = b'r';
+    const FLUSH: u8 = b'f';
+
+    /// Sends one datagram, and never waits.
+    pub fn send(self, service_dir: &Path) -> io::Result<()> {
+        let message = match self {
+            Self::Suspect(ends) => [&[Self::SUSPECT], ends.as_bytes()].concat(),
+            Self::Flush => vec![Self::FLUSH],
+        };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?;
+        net::sendto(&socket, &message, SendFlags::NOSIGNAL, &SocketAddrUnix::new(socket_path(service_dir))?)?;
+        Ok(())
+    }
+
+    pub fn parse(message: &[u8]) -> Option<Self> {
+        match message {
+            [Self::SUSPECT, ends @ ..] => Endpoints::read_from_bytes(ends).ok().map(Self::Suspect),
+            [Self::FLUSH] => Some(Self::Flush),
+            _ => None,
+        }
+    }
+}

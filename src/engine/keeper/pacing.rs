@@ -1,0 +1,113 @@
+//! When to survey the SA and when to fetch a whole table of paths. Every node runs these rules, and
+//! together their background work must take no more than 5% of the SA. docs/service.md works it through.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use wire::Moment;
+
+/// What one path of a table costs OpenSM, and what one query does.
+pub const PATH_COST: Duration = Duration::from_nanos(3300);
+pub const QUERY_COST: Duration = Duration::from_micros(20);
+const TABLE_SHARE: f64 = 0.035;
+const SURVEY_SHARE: f64 = 0.014;
+
+/// It outlives a port's ups and downs, so that a flapping port cannot fetch out of turn.
+#[derive(Clone)]
+pub struct Pacer {
+    pub service_ttl: Duration,
+    /// How many paths one table has, once known.
+    pub ports: Option<u32>,
+    fetched_at: Option<Moment>,
+    hurry: bool,
+    pub random: Rng,
+}
+
+impl Pacer {
+    /// With `hurry`, the first fetch does not wait its turn.
+    pub fn new(service_ttl: Duration, hurry: bool, random: Rng) -> Self {
+        Self { service_ttl, ports: None, fetched_at: None, hurry, random }
+    }
+
+    fn size(&self) -> f64 {
+        self.ports.unwrap_or(0).into()
+    }
+
+    /// The SA's time if every port fetches this many tables.
+    fn round(&self, tables: usize) -> Duration {
+        PATH_COST.mul_f64(self.size().powi(2) * tables as f64)
+    }
+
+    fn table_period(&self, tables: usize) -> Duration {
+        self.round(tables).div_f64(TABLE_SHARE)
+    }
+
+    fn survey_period(&self, queries: usize) -> Duration {
+        QUERY_COST.mul_f64(self.size() * queries as f64 / SURVEY_SHARE)
+    }
+
+    /// After an SM restart every node surveys, so a large fabric spreads it out.
+    pub fn first_survey_at(&mut self, queries: usize, now: Moment) -> Moment {
+        now + self.survey_period(queries).mul_f64(self.random.f64())
+    }
+
+    /// Early enough that a lost query or two do not let the table lapse.
+    pub fn next_survey_at(&mut self, queries: usize, began: Moment) -> Moment {
+        began + self.service_ttl.mul_f64(0.6).max(self.survey_period(queries)).mul_f64(1.0 + self.random.f64() / 4.0)
+    }
+
+    /// When to fill the table. All nodes want to together, after a boot or an SM restart. Where a round
+    /// is cheap, they spend one period's allowance early.
+    pub fn refill_at(&mut self, tables: usize, now: Moment) -> Moment {
+        if std::mem::take(&mut self.hurry) {
+            return now;
+        }
+        let (round, period) = (self.round(tables), self.table_period(tables));
+        let window = if period <= self.service_ttl { 3 * round } else { period };
+        self.fetched_at.map_or(now, |last| now.max(last + period)) + window.mul_f64(self.random.f64())
+    }
+
+    /// Notes a fetch, and says when to fetch again for the sake of new peers and of paths that do not last.
+    pub fn fetched(&mut self, tables: usize, now: Moment) -> Moment {
+        self.fetched_at = Some(now);
+        now + self.table_period(tables).max(self.service_ttl.mul_f64(0.7)).mul_f64(1.0 + self.random.f64() / 10.0)
+    }
+
+    /// How many misses cost the SA about what one table does. Under a busy SA many hosts are counting
+    /// together, and they must not all fetch at once.
+    pub fn misses_worth_a_table(&mut self, sa_is_busy: bool) -> u32 {
+        let spread = if sa_is_busy { 1.0 + 3.0 * self.random.f64() } else { 1.0 };
+        ((self.size() / 8.0).max(256.0) * spread) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pacer(ports: u32) -> Pacer {
+        Pacer { ports: Some(ports), ..Pacer::new(Duration::from_secs(300), false, Rng::with_seed(1)) }
+    }
+
+    #[test]
+    fn no_fabric_takes_more_than_its_share_even_if_every_fetch_is_voided() {
+        for (ports, tables) in [(16, 1), (1000, 1), (1000, 2), (2200, 1), (10_000, 1), (40_000, 2)] {
+            let (mut pacer, start) = (pacer(ports), Moment::PAST);
+            let seconds = |at: Moment| at.since(start).as_secs_f64();
+            let fetches_every = seconds(pacer.fetched(tables, start).min(pacer.refill_at(tables, start)));
+            let surveys_every = seconds(pacer.next_survey_at(9, start));
+            let size = f64::from(ports);
+            let share = 3.3e-6 * size * size * tables as f64 / fetches_every + 20e-6 * size * 9.0 / surveys_every;
+            assert!(share <= 0.05, "{ports} ports take {share}");
+        }
+    }
+
+    #[test]
+    fn a_small_fabric_fills_soon_and_a_large_one_spreads_out() {
+        let latest = |ports| {
+            let mut pacer = pacer(ports);
+            (0..1000).map(|_| pacer.refill_at(1, Moment::PAST).since(Moment::PAST).as_secs()).max().unwrap()
+        };
+        assert_eq!((latest(1041), latest(10_000) / 600), (10, 15));
+    }
+}
