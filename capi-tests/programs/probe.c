@@ -4,6 +4,8 @@
  *
  *   route HOST PORT     rdma_resolve_route on a fresh id
  *   connect HOST PORT   the same, then connects
+ *   hold HOST PORT      the same as route, and keeps the id
+ *   use                 connects with that id
  *   info HOST PORT      rdma_getaddrinfo: the first entry's route
  *   shape HOST PORT     the same: each entry's family, source and parts
  *   keep HOST PORT      the same, once it has a route, and keeps the result
@@ -12,7 +14,7 @@
  *   setns NAME          enters a network namespace
  *   counters
  *
- * Options follow as words: src=ADDRESS tos=N timeout=MS family=N flags=N gid udp sync.
+ * Options follow as words: src=ADDRESS pkey=N tos=N timeout=MS family=N flags=N gid udp sync.
  */
 #include "common.h"
 
@@ -21,11 +23,12 @@
 
 struct order {
 	const char *verb, *host, *port, *source;
-	int tos, timeout_ms, family, flags;
+	int pkey, tos, timeout_ms, family, flags;
 	bool gid, udp, sync;
 };
 
 static struct rdma_addrinfo *kept;
+static struct rdma_cm_id *held;
 
 static struct order parse(char **words, int count)
 {
@@ -37,6 +40,7 @@ static struct order parse(char **words, int count)
 		order.sync |= !strcmp(words[i], "sync");
 		if (!strncmp(words[i], "src=", 4))
 			order.source = words[i] + 4;
+		sscanf(words[i], "pkey=%i", &order.pkey);
 		sscanf(words[i], "tos=%d", &order.tos);
 		sscanf(words[i], "timeout=%d", &order.timeout_ms);
 		sscanf(words[i], "family=%d", &order.family);
@@ -65,6 +69,8 @@ static struct sockaddr *address(const struct order *order, const char *host, con
 	CHECK(!rdma_getaddrinfo(host, port, &hints, &info));
 	memcpy(room, info->ai_src_addr, info->ai_src_len);
 	rdma_freeaddrinfo(info);
+	if (order->pkey)
+		((struct sockaddr_ib *)room)->sib_pkey = htobe16(order->pkey);
 	return (struct sockaddr *)room;
 }
 
@@ -105,6 +111,10 @@ static void use_id(const struct order *order)
 			report("connect", connect_id(id), id);
 		else
 			report("route", error, id);
+		if (!strcmp(order->verb, "hold")) {
+			held = id;
+			return;
+		}
 		rdma_destroy_id(id);
 	}
 	if (channel)
@@ -173,6 +183,8 @@ static void obey(char **words, int count)
 
 	if (!strcmp(order.verb, "reconnect"))
 		reconnect();
+	else if (!strcmp(order.verb, "use"))
+		report("connect", connect_id(held), held);
 	else if (!strcmp(order.verb, "setns"))
 		enter_namespace(order.host);
 	else if (!strcmp(order.verb, "counters"))

@@ -150,7 +150,7 @@ test_doctor_tells_a_dead_service_from_a_stopped_one() {
     export RDMARESOLVE_TTL=600
     start_service
     eventually doctor_says "service: running"
-    kill -HUP "$SERVICE"
+    kill "$SERVICE"
     wait "$SERVICE"
     doctor_says "service: not running"
     start_service

@@ -102,10 +102,10 @@ test_one_failed_connection_ends_an_unsignalled_change() {
     for how in async sync; do
         start_probe "${AS_USER[@]}" LD_PRELOAD="$LIBRARY" LD_LIBRARY_PATH="$T/symbolic" probe
         remember server 7471
+        ask hold server 7471 $how
         move_quietly 1
-        says "connect failed: ETIMEDOUT" connect server 7471 $how
-        says "$(truth 1)" connect server 7471 $how
-        eventually gives "$(truth 1)" server 7471
+        says "connect failed: ETIMEDOUT" use
+        within 1000 says "$(truth 1)" info server 7471
     done
 }
 

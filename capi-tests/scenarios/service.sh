@@ -59,7 +59,7 @@ test_partitions_reread_on_sighup() {
     restart_sm -P /run/partitions
     reset_count
     serving
-    eventually logged service 'partition 0x8001'
+    stock probe route "$(gid 9)" 1 gid pkey=0x8001
     eventually from_system "$(gid 9)" --pkey 0x8001
     echo 'Default=0x7fff,ipoib : ALL=full; a=0x0001 : 0x0002c90300000001=full;' >/run/partitions
     kill -HUP "$(</run/opensm.pid)"
@@ -136,21 +136,23 @@ go_stale() {
     serving
     start_probe
     follows 1 30000 7471
+    ask hold server 7471
     move_quietly 1
 }
 
+serves_lid() { same "$(rdmaresolve cache | awk -v gid="$(gid "$1")" '$1 == "system" && $6 == gid { print $5 }')" "$2"; }
+
 test_a_failed_connection_makes_it_look_again() {
     go_stale
-    says "connect failed: ETIMEDOUT" connect server 7471
-    says "$(truth 1)" connect server 7471
-    same "$(stock probe route server 1)" "$(truth 1)"
+    says "connect failed: ETIMEDOUT" use
+    eventually serves_lid 1 "$(truth 1 | field dlid)"
     restart_sm
 }
 
 test_a_failure_counts_even_if_its_report_is_lost() {
     go_stale
     mv /run/rdmaresolve/socket{,.away}
-    says "connect failed: ETIMEDOUT" connect server 7471
+    says "connect failed: ETIMEDOUT" use
     mv /run/rdmaresolve/socket{.away,}
     says "$(truth 1)" connect server 7471
     restart_sm

@@ -65,7 +65,7 @@ test_a_truncated_table() {
 }
 test_a_table_of_another_version() {
     ours peers 100 1
-    printf '\2' | dd of=$TABLE bs=1 seek=7 conv=notrunc
+    printf '\377' | dd of=$TABLE bs=1 seek=7 conv=notrunc
     still_right "another version"
 }
 test_a_table_that_is_a_symlink() {
@@ -89,7 +89,7 @@ test_a_table_that_others_can_write() {
 test_a_full_dev_shm() {
     mount -t tmpfs -o size=1m small /dev/shm
     trap 'umount /dev/shm' EXIT
-    still_right "No space left"
+    still_right "short of space"
 }
 test_a_file_size_limit() {
     ulimit -f 100

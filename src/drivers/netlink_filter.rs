@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use libc::{
-    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD,
+    BPF_ABS, BPF_ADD, BPF_ALU, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD,
     BPF_LDX, BPF_MEM, BPF_MISC, BPF_NEG, BPF_RET, BPF_RSH, BPF_ST, BPF_TAX, BPF_W, BPF_X, BPF_XOR, sock_filter,
 };
 
@@ -73,7 +73,7 @@ pub fn program(stems: &BTreeSet<u32>) -> Code {
     let (keep, drop) = (|| step(BPF_RET | BPF_K, KEEP), || step(BPF_RET | BPF_K, DROP));
     let (load, number) = (|size, at| step(BPF_LD | size | BPF_ABS, at), |k| step(BPF_LD | BPF_IMM, k));
     let (to_x, store, recall) =
-        (|| step(BPF_MISC | BPF_TAX | BPF_A, 0), |at| step(BPF_ST, at), |at| step(BPF_LD | BPF_MEM, at));
+        (|| step(BPF_MISC | BPF_TAX, 0), |at| step(BPF_ST, at), |at| step(BPF_LD | BPF_MEM, at));
     let either = |kinds: [u16; 2], then: Code| {
         kinds.map(|kind| [load(BPF_H, TYPE_AT), when(half(kind), then.clone())].concat()).concat()
     };

@@ -138,3 +138,14 @@ pub fn stir_neighbours() -> io::Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernel_takes_the_filter_for_any_number_of_addresses() {
+        let mut monitor = Monitor::open().unwrap();
+        (0..300u32).for_each(|stem| monitor.watch(std::net::Ipv4Addr::from_bits(stem << 16).into()).unwrap());
+    }
+}
