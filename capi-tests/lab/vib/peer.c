@@ -2,6 +2,7 @@
 /*
  * What a node with no adapter in this kernel answers, as its own kernel would.
  */
+#include <linux/if_arp.h>
 #include <rdma/ib_cm.h>
 
 #include "vib.h"
@@ -10,6 +11,10 @@
 #define SIDR_REP 0x18
 /* Port 0 of RDMA_PS_UDP, where nothing can listen. */
 #define PROBED_SERVICE 0x01110000
+
+/* Node 0's address. */
+#define FIRST_ADDRESS 0xc6120001
+#define IPOIB_QPN 2
 
 struct sidr_request {
 	struct ib_mad_hdr hdr;
@@ -24,6 +29,18 @@ struct sidr_reply {
 	u8 status, reserved[7];
 	__be64 service_id;
 	u8 rest[212];
+} __packed;
+
+struct arp_party {
+	__be32 flags_qpn;
+	u8 gid[16];
+	__be32 address;
+} __packed;
+
+struct ipoib_arp {
+	__be16 protocol, reserved;
+	struct arphdr hdr;
+	struct arp_party sender, target;
 } __packed;
 
 static bool is_sidr_request(const struct ib_mad_hdr *hdr)
@@ -65,4 +82,38 @@ void vib_peer_answer_mad(struct vib_node *peer, struct vib_node *asker, u16 aske
 	reply.hdr.attr_id = cpu_to_be16(SIDR_REP);
 	swap(back.sgid, back.dgid);
 	vib_deliver(asker, 1, wc, &back, &reply, sizeof(reply));
+}
+
+/*
+ * The node that has the address replies. To a broadcast in `group` it also asks for the asker's address, as it
+ * would if the two were starting a job together. IPoIB needs a path from the SA to answer that.
+ */
+void vib_peer_answer_arp(struct vib_node *asker, u32 qpn, u16 pkey_index, const union ib_gid *group,
+			 const void *packet, u32 length)
+{
+	const struct ipoib_arp *request = packet;
+	struct ib_wc wc = { .opcode = IB_WC_RECV, .src_qp = IPOIB_QPN, .pkey_index = pkey_index };
+	struct ib_grh grh = {};
+	struct ipoib_arp reply;
+	struct vib_node *peer;
+
+	if (length < sizeof(*request) || request->protocol != htons(ETH_P_ARP) || request->hdr.ar_op != htons(ARPOP_REQUEST))
+		return;
+	peer = vib_end_node(ntohl(request->target.address) - FIRST_ADDRESS);
+	if (!peer || peer->hca || vib_state(vib_lid_port(peer)) != IB_PORT_ACTIVE)
+		return;
+	wc.slid = vib_lid(peer);
+	vib_hca_gid(peer, 0, &grh.sgid);
+	reply = *request;
+	swap(reply.sender, reply.target);
+	reply.hdr.ar_op = htons(ARPOP_REPLY);
+	reply.sender.flags_qpn = htonl(IPOIB_QPN);
+	memcpy(reply.sender.gid, &grh.sgid, sizeof(grh.sgid));
+	vib_deliver(asker, qpn, wc, &grh, &reply, sizeof(reply));
+	if (!group)
+		return;
+	reply.hdr.ar_op = htons(ARPOP_REQUEST);
+	wc.wc_flags = IB_WC_GRH;
+	grh.dgid = *group;
+	vib_deliver(asker, qpn, wc, &grh, &reply, sizeof(reply));
 }
