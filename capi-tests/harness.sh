@@ -86,6 +86,10 @@ truth() {
         $((field[hop_flow_raw] >> 8)) $((field[hop_flow_raw] & 255)) $((field[num_path_revers] >> 7))
 }
 
+has_path() { has "$(truth "$@")" sgid=; }
+has_no_path() { same "$(truth "$@")" "route failed: EINVAL"; }
+asked_at_least() { (($(count) >= $1)); }
+
 stop_sm() {
     local pid
     pid=$(</run/opensm.pid)
@@ -177,10 +181,29 @@ start_service() {
     export SERVICE
 }
 
+start_serving() {
+    start_service --verbose
+    eventually logged service 'loaded [0-9]+ paths'
+}
+
 start_ibacm() {
     "$LAB/start-ibacm"
     cat /run/ibacm.pid <(echo) >>/run/started
 }
+
+# IPoIB keeps its paths until its interface goes down.
+forget_neighbours() {
+    ip link set ib0 down
+    ip link set ib0 up
+    eventually grep -q 1 /sys/class/net/ib0/carrier
+}
+
+add_partition() {
+    ip "${@:3}" link add link ib0 name "ib0.$1" type ipoib pkey "0x$1"
+    ip "${@:3}" address add "$2/24" dev "ib0.$1"
+    ip "${@:3}" link set "ib0.$1" up
+}
+resolves() { has "$(stock probe route "$@")" sgid=; }
 
 # rxe0, with the address 10.9.0.1.
 add_roce_port() {

@@ -4,14 +4,14 @@ TESTS := target/capi-tests
 TEST_CC = mkdir -p $(@D) && $(CC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -Iinclude -o $@
 COMMON := capi-tests/programs/common.c capi-tests/programs/common.h include/rdmaresolve.h
 SANITIZED := probe matrix peers lists waiting rank
-WITH_COMMON := $(SANITIZED) listener threads host soak
+WITH_COMMON := $(SANITIZED) listener threads host soak limits set-alias eavesdrop
 ALONE := as-plugin make-symbolic by-dlopen fake-ibacm
 
 .PHONY: test-programs bench-programs
 test-programs: $(addprefix $(TESTS)/,$(WITH_COMMON) $(ALONE) $(SANITIZED:%=asan/%) constructor.so symbolic/librdmacm.so.1)
 
 $(WITH_COMMON:%=$(TESTS)/%): $(TESTS)/%: capi-tests/programs/%.c $(COMMON)
-	$(TEST_CC) $(filter %.c,$^) -lrdmacm
+	$(TEST_CC) $(filter %.c,$^) -lrdmacm -Wl,--as-needed -libumad
 
 $(TESTS)/constructor.so: capi-tests/programs/constructor.c $(COMMON)
 	$(TEST_CC) -fPIC -shared $(filter %.c,$^) -lrdmacm

@@ -11,6 +11,7 @@
  *   keep HOST PORT      the same, once it has a route, and keeps the result
  *   reconnect           connects with the kept result through rdma_create_ep
  *   inject HOST PORT    gives a fresh id the kept result's route
+ *   inject-and-connect  the same, and connects without waiting for the event
  *   setns NAME          enters a network namespace
  *   counters
  *
@@ -82,14 +83,19 @@ static void report(const char *step, int error, const struct rdma_cm_id *id)
 		puts(describe_id(id).text);
 }
 
-static int inject(struct rdma_cm_id *id)
+static int inject(struct rdma_cm_id *id, bool connects)
 {
 	struct rdma_cm_event event, extra;
 
 	if (rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, kept->ai_route, kept->ai_route_len))
 		return errno;
+	if (connects && rdma_connect(id, &(struct rdma_conn_param){ .qp_num = getpid() }))
+		return errno;
 	next_event(id->channel, -1, &event);
-	CHECK(next_event(id->channel, 100, &extra) < 0);
+	if (connects)
+		CHECK(next_event(id->channel, -1, &extra) == RDMA_CM_EVENT_CONNECT_RESPONSE);
+	else
+		CHECK(next_event(id->channel, 100, &extra) < 0);
 	return -event.status;
 }
 
@@ -106,7 +112,7 @@ static void use_id(const struct order *order)
 		report("address", error, NULL);
 	} else {
 		CHECK(!tos || !rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof(tos)));
-		error = strcmp(order->verb, "inject") ? route(id, order->timeout_ms) : inject(id);
+		error = strstr(order->verb, "inject") ? inject(id, strstr(order->verb, "connect")) : route(id, order->timeout_ms);
 		if (!error && !strcmp(order->verb, "connect"))
 			report("connect", connect_id(id), id);
 		else

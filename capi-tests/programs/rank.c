@@ -2,7 +2,7 @@
  * rank FIRST COUNT TIMEOUT_MS [OPTION...]: one process of a job. From an event loop, it resolves the
  * address and then the route of COUNT nodes, all at once. If GATE names a pipe, it first waits for its end.
  *
- *   port=N   connects to this port
+ *   N        connects to this port
  *   gap=MS   asks for the routes this far apart, and fetches none until it has asked for all
  *   stop     the same, and stops itself before it fetches any
  *
@@ -40,7 +40,7 @@ int main(int argc, char **argv)
 	count = atoi(argv[2]);
 	timeout_ms = atoi(argv[3]);
 	for (int i = 4; i < argc; i++) {
-		sscanf(argv[i], "port=%d", &port);
+		sscanf(argv[i], "%d", &port);
 		sscanf(argv[i], "gap=%d", &gap_ms);
 	}
 	CHECK((peers = calloc(count, sizeof(*peers))));

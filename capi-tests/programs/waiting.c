@@ -202,11 +202,51 @@ static void own_path_is_not_learned(void)
 	CHECK(rdma_resolve_route(id_to_node(channel, 6, 1), 0) == -1 && errno == EINVAL);
 }
 
+static pthread_barrier_t together;
+
+static void *route_in_a_hurry(void *id)
+{
+	pthread_barrier_wait(&together);
+	CHECK(!route(id, 100));
+	return NULL;
+}
+
+static void short_timeouts(void)
+{
+	pthread_t askers[8];
+
+	pthread_barrier_init(&together, NULL, COUNT(askers));
+	for (size_t i = 0; i < COUNT(askers); i++)
+		CHECK(!pthread_create(&askers[i], NULL, route_in_a_hurry, id_to_node(NULL, 6, LISTENER_PORT)));
+	for (size_t i = 0; i < COUNT(askers); i++)
+		pthread_join(askers[i], NULL);
+}
+
+/* The scenario has silenced the SA. Each id's error is already queued when something happens to the id. */
+static void posted_errors(void)
+{
+	struct rdma_event_channel *other = rdma_create_event_channel();
+	struct rdma_cm_id *ids[4], *last = id_to_node(NULL, 6, LISTENER_PORT);
+
+	make_ids(ids, COUNT(ids), 6);
+	for (size_t i = 0; i < COUNT(ids); i++)
+		CHECK(!rdma_resolve_route(ids[i], 200));
+	CHECK(route(last, 600) == ETIMEDOUT && !rdma_destroy_id(last));
+	CHECK(!rdma_destroy_id(ids[0]) && !rdma_migrate_id(ids[1], other));
+	expect_one_each(ids + 2, 2, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
+	expect_one_each(ids + 1, 1, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
+	CHECK(route(ids[2], 200) == ETIMEDOUT && counters().route_misses == 6);
+	for (size_t i = 1; i < COUNT(ids); i++)
+		CHECK(!rdma_destroy_id(ids[i]));
+	rdma_destroy_event_channel(other);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "silent-sa", silent_sa }, { "no-path", no_path },
 		{ "dead-addresses", dead_addresses }, { "own-address", own_address }, { "destroy-and-migrate", destroy_and_migrate },
 		{ "killed-asker", killed_asker }, { "stopped-asker", stopped_asker }, { "idle-asker", idle_asker },
+		{ "short-timeouts", short_timeouts }, { "posted-errors", posted_errors },
 		{ "pending", pending }, { "own-path", own_path_is_not_learned } };
 
 	CHECK((channel = rdma_create_event_channel()));

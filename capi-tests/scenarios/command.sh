@@ -54,12 +54,14 @@ test_query_takes_a_source_and_a_tos() {
 
 test_verify_finds_a_stale_path_and_flush_drops_it() {
     export RDMARESOLVE_TTL=600
-    "${CLI[@]}" query node9
-    stop_sm; renumber 9; start_sm
-    exits 3 "${CLI[@]}" query node9 --verify
-    has "$output" "DIFFERS from a fresh answer: LID $(truth 9 | field slid) -> $(truth 9 | field dlid),"
+    "${CLI[@]}" query node9:7471
+    write_qos_policy
+    restart_sm -Q -Y /run/qos
+    exits 3 "${CLI[@]}" query node9:7471 --verify
+    has "$output" "DIFFERS from a fresh answer: LID $(truth 9 | field slid) -> $(truth 9 | field dlid), SL 5,"
     same "$("${CLI[@]}" flush)" "dropped 1 paths from your table"
-    exits 0 "${CLI[@]}" query node9 --verify
+    exits 0 "${CLI[@]}" query node9:7471 --verify
+    restart_sm
 }
 
 test_verify_says_when_a_cache_is_in_the_way() {
@@ -98,6 +100,7 @@ test_run_reports_and_keeps_the_exit_status() {
     reset_count
     exits 0 "${CLI[@]}" run --report sh -c 'peers 10 1 && peers 10 1'
     has "$output" "routes: 10 hits, 10 misses (0 shared a query); SA queries: $(count)"
+    lacks "$("${CLI[@]}" run --report true 2>&1) $("${CLI[@]}" run --report probe 2>&1)" dlopen
     exits 7 "${CLI[@]}" run sh -c 'exit 7'
     exits 143 "${CLI[@]}" run --report sh -c 'kill $$'
     exits 127 "${CLI[@]}" run ./no-such-program

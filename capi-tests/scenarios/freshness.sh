@@ -144,13 +144,6 @@ test_qos_by_port_and_tos_in_any_order() {
     has "$(ask inject node9 7472 tos=32)" "sl=3 "
 }
 
-add_partition() {
-    ip "${@:3}" link add link ib0 name "ib0.$1" type ipoib pkey "0x$1"
-    ip "${@:3}" address add "$2/24" dev "ib0.$1"
-    ip "${@:3}" link set "ib0.$1" up
-}
-resolves() { has "$(stock probe route "$@")" sgid=; }
-
 test_partitions_and_a_removed_pkey() {
     local default='Default=0x7fff,ipoib : ALL=full;' limited='b=0x0123,ipoib : 0x0002c90300000001=limited, 0x0002c90300000002=full;'
     printf '%s\n' "$default" 'a=0x0001,ipoib,sl=2 : ALL=full;' "$limited" >/run/partitions

@@ -27,16 +27,14 @@ test_a_stopped_asker_is_replaced() { ours waiting stopped-asker; }
 test_an_asker_that_fetches_no_event_is_replaced() { ours waiting idle-asker; }
 test_an_applications_own_path_is_not_learned() { ours waiting own-path; }
 
-unplugged() { same "$(truth 9)" "route failed: EINVAL"; }
-plugged() { has "$(truth 9)" sgid=; }
 test_a_refusal_reaches_every_id_and_is_not_cached() {
     echo down 9 >/proc/vib
-    eventually unplugged
+    eventually has_no_path 9
     ours waiting no-path
     start_probe
     gives "route failed: EINVAL" node9 7471
     echo up 9 >/proc/vib
-    eventually plugged
+    eventually has_path 9
     says "$(truth 9)" route node9 7471
 }
 
@@ -46,14 +44,13 @@ test_a_reply_that_raced_an_event_is_dropped() {
     kill -STOP "$(</run/opensm.pid)"
     echo 'route node6 1 timeout=30000' >&7
     reset_count
-    eventually has_asked
+    eventually asked_at_least 1
     user rdmaresolve flush
     kill -CONT "$(</run/opensm.pid)"
     read -r _ <&8
     says "$(truth 6)" route node6 1
     says "route_hits=0 sa_queries=3" counters
 }
-has_asked() { (($(count) > 0)); }
 
 test_200_forks_beside_resolving_threads() { start_listeners; ours threads fork-beside-threads; }
 test_forks_right_after_the_first_call() { start_listeners; ours threads fork-after-first-call; }
@@ -69,7 +66,7 @@ test_entering_namespaces_that_need_one_thread() { LD_PRELOAD=$LIBRARY host new-n
 test_no_descriptors_left() { ours host no-descriptors-left; }
 test_no_memory_left() { ours host out-of-memory; }
 test_dlclose() { user LIBRARY="$LIBRARY" host unload; }
-test_called_from_a_constructor() { ours PLUGIN="$T/constructor.so" host from-constructor; }
+test_called_from_a_constructor() { sa 'latency 300'; ours PLUGIN="$T/constructor.so" host from-constructor; }
 test_memory_is_fixed_whatever_is_asked() { ours lists fixed-memory; }
 
 test_a_device_that_cannot_be_watched_gets_no_routes() {

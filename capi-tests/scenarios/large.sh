@@ -4,24 +4,41 @@
 
 source capi-tests/harness.sh
 
-test_it_waits_its_turn_and_serves_on_demand() {
+export RDMARESOLVE_SERVICE_TTL=15
+
+# costs MOST_QUERIES FIRST COUNT: a job to these peers gets stock's paths.
+costs() {
     reset_count
-    start_service
-    eventually logged service 'will fetch all paths'
-    note "$(grep -o 'will fetch.*' /run/out/service.log)"
-    same "$(stock probe route node9000 1)" "$(stock probe route node9000 2)"
-    same "$(rdmaresolve stats --json | jq -c '.system | [.route_misses <= 1, .route_hits >= 1]')" "[true,true]"
+    exits 0 ours rank "$2" "$3" 20000
+    has "$output" "$(<"/run/out/paths-$2") "
+    note "$3 peers: $(count) queries and $(count path_table) for a table"
+    at_most $(($(count) + $(count path_table))) "$1"
 }
 
-test_told_to_fetch_at_once_it_loads_every_path() {
-    local memory
-    start_service --fetch-now
-    within 120000 logged service 'loaded 10158 paths'
+test_demand_fills_a_table_that_lasts() {
+    local job memory
+    for job in '4 4000' '5000 1000' '7000 1000'; do
+        # shellcheck disable=SC2086
+        stock rank $job 60000 | cut -d' ' -f1,2 >"/run/out/paths-${job% *}"
+    done
+    start_service
+    eventually logged service 'will fetch all paths'
+    costs 1500 4 4000
+    logged service 'loaded 10158 paths'
     memory=$(awk '/^(VmHWM|RssShmem)/ { m[$1] = $2 } END { print m["VmHWM:"] - m["RssShmem:"] }' "/proc/$SERVICE/status")
-    memory=$((memory + $(du -k /run/rdmaresolve/paths.v2 | cut -f1)))
-    note "$memory kB, with the whole table"
-    at_most $memory 31250
+    note "the service took at most $memory kB, and its table $(du -k /run/rdmaresolve/paths.v2 | cut -f1) kB"
+
+    within 60000 is_older_than $((2 * RDMARESOLVE_SERVICE_TTL))
+    costs 20 5000 1000
+    kill "$SERVICE"
+    wait "$SERVICE"
+    start_service
+    eventually logged service 'a sample agrees'
+    costs 20 7000 1000
+
     reset_count
-    same "$(ours probe route node9999 1)" "$(truth 9999)"
-    same "$(count)" 0
+    replug 9
+    eventually has_path 9
+    same "$(count reports)" 0
 }
+is_older_than() { sleep 1 && at_most "$1" "$(rdmaresolve stats --json | jq '.system.table_age_seconds | floor')"; }

@@ -4,10 +4,6 @@
 
 source capi-tests/harness.sh
 
-serving() {
-    start_service --verbose
-    eventually logged service 'loaded [0-9]+ paths'
-}
 from_system() { has "$(user rdmaresolve query "$@")" "(system table"; }
 
 # agree NODE PORT: a running program with us, and a new one without, both have the SA's answer.
@@ -20,7 +16,7 @@ follows() {
 }
 
 test_an_unplugged_peer_has_no_route() {
-    serving
+    start_serving
     start_probe
     follows 9 30000
     echo down 9 >/proc/vib
@@ -35,7 +31,7 @@ test_an_unplugged_peer_has_no_route() {
 
 loaded_times() { (($(grep -c loaded /run/out/service.log) >= $1)); }
 test_an_sm_restart_and_a_failover() {
-    serving
+    start_serving
     start_probe
     follows 9 30000
     stop_sm; renumber 9; start_sm
@@ -58,16 +54,15 @@ test_partitions_reread_on_sighup() {
     echo 'Default=0x7fff,ipoib : ALL=full; a=0x0001 : ALL=full;' >/run/partitions
     restart_sm -P /run/partitions
     reset_count
-    serving
+    start_serving
     stock probe route "$(gid 9)" 1 gid pkey=0x8001
     eventually from_system "$(gid 9)" --pkey 0x8001
     echo 'Default=0x7fff,ipoib : ALL=full; a=0x0001 : 0x0002c90300000001=full;' >/run/partitions
     kill -HUP "$(</run/opensm.pid)"
-    eventually refused 9 --pkey 0x8001
+    eventually has_no_path 9 --pkey 0x8001
     within 4000 exits 1 user rdmaresolve query "$(gid 9)" --pkey 0x8001
     restart_sm
 }
-refused() { same "$(truth "$@")" "route failed: EINVAL"; }
 
 test_with_qos_on_paths_are_by_port_and_tos() {
     export RDMARESOLVE_TTL=2
@@ -95,7 +90,7 @@ has_sl() { has "$(truth 9 --service_id 0x1061d2f)" "sl=$1 "; }
 outlives_no_ttl() {
     local ended
     export RDMARESOLVE_TTL=3
-    serving
+    start_serving
     start_probe
     eventually from_system node9
     follows 9 30000
@@ -110,13 +105,13 @@ test_a_killed_service() { outlives_no_ttl KILL died; }
 test_a_stopped_service() { outlives_no_ttl STOP hung; }
 
 test_a_restarted_service_is_picked_up() {
-    serving
+    start_serving
     start_probe
     follows 9 30000
     kill "$SERVICE"
     wait "$SERVICE"
     rm -r /run/rdmaresolve
-    serving
+    start_serving
     exits 1 rdmaresolve serve
     has "$output" "already running"
     PORT=100
@@ -133,7 +128,7 @@ new_port_is_a_hit() {
 go_stale() {
     echo 1 >/sys/module/vib/parameters/fail_fast
     start_listener server 0.0.0.0
-    serving
+    start_serving
     start_probe
     follows 1 30000 7471
     ask hold server 7471
@@ -162,7 +157,7 @@ test_with_the_sa_silent_hits_go_on_and_misses_fail() {
     local path
     path=$(truth 9)
     has "$path" sgid=
-    serving
+    start_serving
     kill -STOP "$(</run/opensm.pid)"
     same "$(stock probe route node9 1 timeout=500)" "$path"
     same "$(ours probe route node9 1)" "$path"
@@ -170,7 +165,7 @@ test_with_the_sa_silent_hits_go_on_and_misses_fail() {
 }
 
 test_users_can_neither_write_nor_flush_its_table() {
-    serving
+    start_serving
     exits 1 user rdmaresolve serve
     exits 1 user rdmaresolve flush --system
     exits 1 user truncate -s 0 /run/rdmaresolve/paths.v2
@@ -248,7 +243,7 @@ test_ibacm_running_stopped_and_restarted() {
 
 test_the_service_leaves_the_kernel_to_ibacm() {
     start_ibacm_with_extra_hosts
-    serving
+    start_serving
     logged service "ibacm is running"
     has "$(user rdmaresolve doctor)" "warning  ibacm"
     kill "$(</run/ibacm.pid)"

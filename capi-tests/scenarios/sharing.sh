@@ -27,7 +27,6 @@ test_16_processes_share_1000_queries() { shares_queries 0 "$OURS" peers 1000 POR
 test_so_do_those_that_ask_for_all_at_once() { shares_queries 0 "$OURS" peers 1000 PORT batch; }
 test_and_with_qos_off_on_ports_of_their_own() { shares_queries 1 "$OURS" RDMARESOLVE_QOS=off peers 1000 PORT; }
 
-asked_at_least() { (($(count) >= $1)); }
 test_killed_and_stopped_processes_hold_nobody_up() {
     local victim signals=(KILL STOP)
     RANDOM=1
@@ -97,7 +96,7 @@ test_a_file_size_limit() {
 }
 
 test_the_service_leaves_the_sa_nothing_to_do() {
-    local began
+    local began opened
     reset_count
     began=$(now_ms)
     RDMARESOLVE_TTL=2 start_service
@@ -106,14 +105,19 @@ test_the_service_leaves_the_sa_nothing_to_do() {
     same "$(count path_table) $(count)" "1 0"
 
     # Starting the job takes longer than this ttl.
-    job "$PATHS" 16 1 "$OURS" RDMARESOLVE_TTL=2 peers 1000 PORT
+    start_job 16 1 "$OURS" RDMARESOLVE_TTL=2 peers 1000 PORT
+    opened=$(now_ms)
+    finish_job "$PATHS"
     (($(now_ms) - began > 2000))
     at_most 15000 "$(user rdmaresolve stats --json | jq .user.route_hits)"
+    note "$(probes) probes in $(($(now_ms) - opened)) ms"
+    at_most "$(probes)" $((1000 * (1 + ($(now_ms) - opened) / 1000)))
     same "$(stock peers 1000 9 | cut -d' ' -f1)" "$PATHS"
     same "$(count path_table) $(count)" "0 0"
 }
 
 test_warm_takes_a_host_list() {
+    export RDMARESOLVE_TTL=600
     reset_count
     has "$(user rdmaresolve warm 'node[4-1003]' --port 1)" "1000 of 1000 hosts resolved"
     same "$(ours peers 1000 1 | cut -d' ' -f1)" "$PATHS"

@@ -6,6 +6,7 @@
 
 mod abi;
 mod addrinfo;
+mod bypass;
 mod endpoint;
 mod events;
 mod ids;

@@ -84,7 +84,7 @@ pub unsafe extern "C" fn rdmaresolve_prefetch(
         let targets: Vec<_> =
             requests.filter_map(|request| request.target(&addrinfo::name(resolver, &request).ok()?.0)).collect();
         let (deadline, mut ready) = (clock::now() + Duration::from_millis(timeout_ms), 0);
-        lookups::prefetch(resolver, &targets, deadline, |_, ticket| {
+        lookups::prefetch(resolver, targets.into_iter().map(|target| ((), target)), deadline, |(), ticket| {
             ready += c_int::from(matches!(ticket.outcome(), Some(Ok(_))))
         });
         Some(ready)

@@ -40,10 +40,16 @@ functions! {
     }
 }
 
+static STOCK: OnceBox<Stock> = OnceBox::new();
+
+/// Whether any of our exports has been called.
+pub fn has_been_needed() -> bool {
+    STOCK.get().is_some()
+}
+
 /// `None` only if librdmacm is not installed.
 #[inline(always)]
 pub fn stock() -> Option<&'static Stock> {
-    static STOCK: OnceBox<Stock> = OnceBox::new();
     match STOCK.get() {
         None => guarded(|| STOCK.get_or_try_init(|| fork::excluded(find).map(Box::new).ok_or(())).ok()),
         found => found,

@@ -1,10 +1,14 @@
 //! The `rdmaresolve` command.
 
 mod cache;
+mod devices;
+mod diagnosis;
 mod doctor;
-mod hostlist;
+mod fault;
 mod inspect;
+mod ipoib;
 mod manual;
+mod neighbours;
 mod output;
 mod peer;
 mod query;
@@ -27,7 +31,7 @@ use resolver::Resolver;
 #[command(name = "rdmaresolve", version, after_long_help = NOTES)]
 struct Arguments {
     #[command(subcommand)]
-    command: Command,
+    command: Verb,
 }
 
 const NOTES: &str = "Exit status: 0 on success, 1 if something failed or did not resolve, 2 for bad usage, and 3 if \
@@ -36,7 +40,7 @@ const NOTES: &str = "Exit status: 0 on success, 1 if something failed or did not
                      configuration.md, in share/doc/rdmaresolve/docs, describes them.";
 
 #[derive(Subcommand)]
-enum Command {
+enum Verb {
     Run(run::Run),
     Query(query::Query),
     Warm(warm::Warm),
@@ -52,15 +56,15 @@ enum Command {
 fn main() -> ExitCode {
     let out = &mut io::stdout().lock();
     let result = match Arguments::parse().command {
-        Command::Run(command) => command.run(),
-        Command::Query(command) => command.run(out),
-        Command::Warm(command) => command.run(out),
-        Command::Cache(command) => command.run(out),
-        Command::Flush(command) => command.run(out),
-        Command::Stats(command) => command.run(out),
-        Command::Doctor(command) => command.run(out),
-        Command::Serve(command) => command.run(),
-        Command::Manual(command) => command.run(),
+        Verb::Run(command) => command.run(),
+        Verb::Query(command) => command.run(out),
+        Verb::Warm(command) => command.run(out),
+        Verb::Cache(command) => command.run(out),
+        Verb::Flush(command) => command.run(out),
+        Verb::Stats(command) => command.run(out),
+        Verb::Doctor(command) => command.run(out),
+        Verb::Serve(command) => command.run(),
+        Verb::Manual(command) => command.run(),
     };
     result.unwrap_or_else(|error| {
         // A reader such as `head` has seen enough. The status is that of a program which the signal ends.

@@ -2,14 +2,17 @@
 
 use std::cell::OnceCell;
 use std::ffi::CString;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use drivers::port::Port;
 use resolver::{Hints, Request, Resolver, Source, addrinfo, flag, qp_type};
 use wire::{AF_IB, PKey, PortSpace, SockAddr, Target};
 
-#[derive(clap::Args)]
+use crate::diagnosis::NOT_ONE_PORT;
+use crate::fault::Fault;
+
+#[derive(clap::Args, Clone)]
 pub struct Options {
     /// Start from this local address, name or GID [default: the kernel's choice]
     #[arg(short, long, value_name = "ADDRESS")]
@@ -49,7 +52,7 @@ fn port_or_service(text: &str) -> Result<String> {
 }
 
 /// Splits `host:port` or `[host]:port`. Bare IPv6 text has no port.
-fn split(text: &str) -> (&str, Option<&str>) {
+pub fn split(text: &str) -> (&str, Option<&str>) {
     let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
     match (bracketed, text.split_once(':')) {
         (Some((host, "")), _) => (host, None),
@@ -57,6 +60,17 @@ fn split(text: &str) -> (&str, Option<&str>) {
         (_, Some((host, port))) if !port.contains(':') => (host, Some(port)),
         _ => (text, None),
     }
+}
+
+/// The suffix follows the host's own name. One that begins with a dot takes its domain's place.
+pub fn with_suffix(peer: &str, suffix: &str) -> String {
+    let (host, _) = split(peer);
+    if host.contains(':') || host.parse::<IpAddr>().is_ok() || !peer.starts_with(host) {
+        return peer.to_owned();
+    }
+    let (name, domain) = host.split_at(host.find('.').unwrap_or(host.len()));
+    let suffix = if name.ends_with(suffix) { "" } else { suffix };
+    [name, suffix, if suffix.contains('.') { "" } else { domain }, &peer[host.len()..]].concat()
 }
 
 impl Options {
@@ -71,7 +85,7 @@ impl Options {
         let (destination, named_by) = self.address(resolver, host, port.unwrap_or(&self.port))?;
         ensure!(
             destination.is_one_port(),
-            "{destination} is a wildcard, loopback or multicast address, which has no path"
+            Fault::new("it is a wildcard, loopback or multicast address, which has no path", NOT_ONE_PORT)
         );
         ensure!(
             !source.is_set() || source.family() == destination.family(),
@@ -113,7 +127,17 @@ impl Options {
 
 #[cfg(test)]
 mod tests {
-    use super::split;
+    use super::*;
+
+    #[test]
+    fn a_suffix_goes_on_names_only_and_once() {
+        let hosts = ["n1", "n1.example:7471", "n1-ib", "192.0.2.1", "fe80::1"];
+        assert_eq!(
+            hosts.map(|host| with_suffix(host, "-ib")),
+            ["n1-ib", "n1-ib.example:7471", "n1-ib", "192.0.2.1", "fe80::1"]
+        );
+        assert_eq!(with_suffix("n1.example", ".ib.example"), "n1.ib.example");
+    }
 
     #[test]
     fn ports_are_told_from_ipv6_text() {

@@ -2,17 +2,23 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use drivers::clock;
-use resolver::{Resolver, Source, lookups};
+use drivers::kernel_queries::GoBetween;
+use engine::Need;
+use resolver::{Failure, Found, Resolver, Source, Ticket, lookups};
 use serde_json::{Value, json};
-use wire::{PathRecord, SockAddr};
+use tables::counters::Counter;
+use wire::{PathRecord, SockAddr, Target};
 
+use crate::diagnosis::{Diagnosis, why_no_path};
+use crate::fault::Fault;
 use crate::output::{path_json, path_text, print_json, time};
 use crate::truth::{self, Truth};
-use crate::{exit_code, peer};
+use crate::{exit_code, ipoib, peer};
 
 /// Longer than a lookup's own timeouts together.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -46,6 +52,8 @@ struct Step {
 struct Report {
     steps: Vec<Step>,
     verified: Option<(PathRecord, Truth)>,
+    is_qos_off: bool,
+    warning: Option<Fault>,
     error: Option<anyhow::Error>,
 }
 
@@ -55,10 +63,10 @@ impl Query {
         let source = self.options.source(resolver)?;
         let (mut all, mut failed, mut differs) = (Vec::new(), false, false);
         for host in &self.hosts {
-            let mut report = Report::default();
+            let mut report = Report { is_qos_off: resolver.settings().qos_off, ..Report::default() };
             report.error = self.resolve(resolver, source, host, &mut report).err();
             failed |= report.error.is_some() || report.verified.as_ref().is_some_and(|(_, truth)| truth.path.is_err());
-            differs |= report.matches() == Some(false);
+            differs |= report.differs();
             if self.json { all.push(report.json(host)) } else { report.print(out, host)? }
         }
         if self.json {
@@ -84,11 +92,14 @@ impl Query {
             took: named_at.since(began),
         });
 
-        let ticket = lookups::start(resolver, &target, engine::Need::Hint);
-        lookups::wait_until(resolver, named_at + TIMEOUT, || ticket.outcome().is_some());
+        let probes = || resolver.counters().total(Counter::Probes);
+        let (probes_before, ticket) = (probes(), look_up(resolver, &target, Need::Hint));
         let (ended_at, located) = (clock::now(), ticket.located());
         if let Some(located) = located {
             let (ends, from) = (located.location.ends, located.location.source.ip());
+            let rails = ipoib::interfaces();
+            let rail = rails.iter().find(|rail| rail.networks.iter().any(|network| Some(network.addr()) == from));
+            report.warning = rail.and_then(|rail| rail.rail_fault(&rails));
             let via = from.map(|ip| format!(", source {ip}")).unwrap_or_default();
             report.steps.push(Step {
                 name: "gids",
@@ -103,30 +114,83 @@ impl Query {
                 took: located.at.since(named_at),
             });
         }
-        let (found, located) = match (ticket.outcome(), located) {
-            (Some(Ok(found)), Some(located)) => (found, located),
-            (Some(Err(failure)), _) => bail!("{failure}"),
-            _ => bail!("no answer within {}", time(TIMEOUT)),
-        };
+        let (found, located) = (outcome(&ticket, &target, host)?, located.ok_or_else(|| anyhow!("it has no GID"))?);
         let (text, json, took) = (path_text(&found.record), path_json(&found.record), ended_at.since(located.at));
-        // The kernel does not say which of the two answered it.
-        let source = match (found.source, drivers::kernel_queries::GoBetween::find().map(|cache| cache.name())) {
-            (Source::Sa, Some(cache)) => format!("{cache} or the SA"),
-            (source, _) => source.to_string(),
-        };
-        report.steps.push(Step { name: "path", text, json, source, took });
+        report.steps.push(Step { name: "path", text, json, source: answerer(found.source), took });
+
+        // The SA's reply has just shown the peer to be there. A table's path needs the peer's word.
+        let mut path = found.record;
+        if found.source != Source::Sa {
+            let began = clock::now();
+            let confirmed = outcome(&look_up(resolver, &target, Need::Connection), &target, host)?;
+            report.steps.push(confirmation(&path, &confirmed, probes() > probes_before, clock::now().since(began)));
+            path = confirmed.record;
+        }
         if self.verify {
             let key = located.location.key(&target).ok_or_else(|| anyhow!("the port has no SA"))?;
-            report.verified = Some((found.record, truth::ask(&target, key.query())));
+            report.verified = Some((path, truth::ask(&target, key.query())));
         }
         Ok(())
     }
 }
 
+fn look_up(resolver: &'static Resolver, target: &Target, need: Need) -> Arc<Ticket> {
+    let ticket = lookups::start(resolver, target, need);
+    lookups::wait_until(resolver, clock::now() + TIMEOUT, || ticket.outcome().is_some());
+    ticket
+}
+
+fn outcome(ticket: &Ticket, target: &Target, host: &str) -> Result<Found> {
+    let failure = match ticket.outcome() {
+        Some(Ok(found)) => return Ok(*found),
+        Some(Err(failure)) => failure,
+        None => bail!("no answer within {}", time(TIMEOUT)),
+    };
+    let refused = ticket.located().filter(|_| matches!(failure, Failure::NoPath));
+    bail!(refused.and_then(|located| why_no_path(located.location.ends)).unwrap_or_else(|| {
+        let diagnosis = Diagnosis::new();
+        diagnosis.explain(target, failure, || diagnosis.ipoib_name_of(peer::split(host).0))
+    }))
+}
+
+/// The kernel does not say who answered it.
+fn answerer(source: Source) -> String {
+    match GoBetween::find().filter(|_| source == Source::Sa) {
+        Some(cache) => format!("{} or the SA", cache.name()),
+        None => source.to_string(),
+    }
+}
+
+fn confirmation(cached: &PathRecord, confirmed: &Found, has_probed: bool, took: Duration) -> Step {
+    let (path, has_moved) = (confirmed.record, confirmed.record.essentials() != cached.essentials());
+    let (text, source) = match (confirmed.source, has_probed) {
+        (source, _) if has_moved => (format!("the peer has moved: {}", path_text(&path)), answerer(source)),
+        (Source::Sa, _) => ("the peer answers no probe, but its path stands".to_owned(), answerer(Source::Sa)),
+        (_, true) => (format!("the peer answers at LID {}", path.dlid.get()), "probe".to_owned()),
+        (source, false) => {
+            (format!("the peer was seen {} ago", time(clock::now().since(confirmed.seen_at))), source.to_string())
+        }
+    };
+    Step { name: "confirm", text, json: json!({ "moved": has_moved, "path": path_json(&path) }), source, took }
+}
+
 impl Report {
+    fn differs(&self) -> bool {
+        let differs = |(ours, truth): &(PathRecord, Truth)| {
+            truth.path.as_ref().is_ok_and(|path| path.essentials() != ours.essentials())
+        };
+        self.verified.as_ref().is_some_and(differs)
+    }
+
+    /// `None` if no fresh answer came.
     fn matches(&self) -> Option<bool> {
-        let (ours, truth) = self.verified.as_ref()?;
-        Some(truth.path.as_ref().ok()?.essentials() == ours.essentials())
+        let (_, truth) = self.verified.as_ref()?;
+        (self.differs() || truth.path.is_ok() && truth.is_direct).then(|| !self.differs())
+    }
+
+    fn remedy(&self) -> Option<&str> {
+        let fault = self.error.as_ref()?.downcast_ref::<Fault>()?;
+        Some(&fault.remedy)
     }
 
     fn print(&self, out: &mut impl Write, host: &str) -> io::Result<()> {
@@ -134,32 +198,35 @@ impl Report {
         for Step { name, text, source, took, .. } in &self.steps {
             writeln!(out, "  {name:8} {text}  ({source}, {})", time(*took))?;
         }
-        if let Some((_, truth)) = &self.verified {
-            match &truth.path {
-                Ok(_) if self.matches() == Some(true) => writeln!(out, "  verify   matches a fresh answer"),
-                Ok(path) => writeln!(
-                    out,
-                    "  verify   DIFFERS from a fresh answer: {}; run `rdmaresolve flush`",
+        if let Some((ours, truth)) = &self.verified {
+            let verdict = match &truth.path {
+                Ok(path) if self.differs() && self.is_qos_off && path.dlid == ours.dlid => format!(
+                    "DIFFERS from a fresh answer: {}; remove the setting `qos off`, since paths here depend on the service",
                     path_text(path)
                 ),
-                Err(error) => writeln!(out, "  verify   FAILED: {error:#}"),
-            }?;
-            if !truth.is_direct {
-                writeln!(
-                    out,
-                    "           a cache (our service or ibacm) stands before the SA; run as root to get past it"
-                )?;
-            }
+                Ok(path) if self.differs() => {
+                    format!("DIFFERS from a fresh answer: {}; run `rdmaresolve flush`", path_text(path))
+                }
+                Ok(_) if truth.is_direct => "matches a fresh answer".to_owned(),
+                Ok(_) => {
+                    "NOT VERIFIED: a cache (our service or ibacm) stands before the SA; run as root to get past it"
+                        .to_owned()
+                }
+                Err(error) => format!("FAILED: {error:#}"),
+            };
+            writeln!(out, "  verify   {verdict}")?;
         }
-        match &self.error {
-            Some(error) if self.steps.is_empty() => writeln!(out, "  error    {error:#}"),
-            Some(error) => writeln!(out, "  error    {error:#}; `rdmaresolve doctor` checks this host"),
-            None => Ok(()),
+        if let Some(Fault { cause, remedy }) = &self.warning {
+            writeln!(out, "  warning  {cause}\n           -> {remedy}")?;
         }
+        self.error.iter().try_for_each(|error| writeln!(out, "  error    {error:#}"))?;
+        self.remedy().iter().try_for_each(|remedy| writeln!(out, "           -> {remedy}"))
     }
 
     fn json(&self, host: &str) -> Value {
         let mut object = json!({ "host": host, "error": self.error.as_ref().map(|error| format!("{error:#}")) });
+        (object["remedy"], object["warning"]) =
+            (self.remedy().into(), self.warning.as_ref().map(Fault::to_string).into());
         for step in &self.steps {
             object[step.name] = step.json.clone();
             object[step.name]["answered_by"] = step.source.as_str().into();

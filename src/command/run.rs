@@ -39,7 +39,9 @@ pub fn library() -> Result<PathBuf> {
     // `make install` leaves this link, so that LIBDIR can be anywhere.
     let installed = bin.with_file_name("lib").join("rdmaresolve/library");
     let found = bin.join("librdmaresolve.so").canonicalize().or_else(|_| installed.canonicalize());
-    found.with_context(|| format!("cannot find the library through {}", installed.display()))
+    let file = found.with_context(|| format!("cannot find the library through {}", installed.display()))?;
+    // An upgrade removes the file, while a running job's commands still need to load it.
+    Ok(Some(file.with_file_name("librdmaresolve.so.0")).filter(|soname| soname.exists()).unwrap_or(file))
 }
 
 /// Adds a path to a colon-separated variable.
@@ -81,6 +83,9 @@ impl Run {
             Err(error) => return Ok(self.failed_to_start(&error)),
         };
         print_report(Counters::new(&Region::shared(report.as_file(), 0, counters::WORDS, Access::Read)?));
+        if !self.dlopen && report.as_file().metadata()?.len() > counters::BYTES as u64 {
+            complain("the program loaded librdmacm by dlopen, and so passed us by; add --dlopen");
+        }
         Ok(ExitCode::from(status))
     }
 
@@ -120,8 +125,6 @@ fn print_report(counters: Counters) {
          SA queries: {queries}"
     ));
     if totals == [0; 6] {
-        complain(
-            "the program resolved no name and no InfiniBand route through us; if it loads librdmacm by dlopen, add --dlopen",
-        );
+        complain("the program resolved no name and no InfiniBand route through us");
     }
 }

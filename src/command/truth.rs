@@ -13,8 +13,8 @@ use drivers::ucma::Channel;
 use drivers::verbs::PortEvents;
 use engine::sa_client::{SaError, SaEvent};
 use resolver::Failure;
-use wire::mad::SaRequest;
-use wire::{PathQuery, PathRecord, PortSpace, Target};
+use wire::mad::{SaReply, SaRequest};
+use wire::{Endpoints, PathQuery, PathRecord, PortSpace, SockAddr, Target};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -26,21 +26,36 @@ pub struct Truth {
 
 /// Asks through umad where we may open it, and otherwise through the kernel.
 pub fn ask(target: &Target, query: PathQuery) -> Truth {
-    let session = Port::owning(query.ends.sgid)
-        .and_then(|port| Session::open(&port, &PortEvents::open(&port.device).ok()?, false).ok());
-    match session {
-        Some(session) => Truth { path: through_umad(session, query), is_direct: true },
+    match Port::owning(query.ends.sgid).as_ref().and_then(session) {
+        Some(mut session) => {
+            let reply = request(&mut session, SaRequest::Path(query));
+            Truth {
+                path: reply.and_then(|reply| reply.path().context("the SA's reply holds no path")),
+                is_direct: true,
+            }
+        }
         None => Truth { path: through_kernel(target), is_direct: GoBetween::find().is_none() },
     }
 }
 
-fn through_umad(mut session: Session, query: PathQuery) -> Result<PathRecord> {
+pub fn by_gid(ends: Endpoints) -> Truth {
+    let [source, destination] = [ends.sgid, ends.dgid].map(|gid| SockAddr::ib(gid, ends.pkey));
+    ask(&Target::new(source, destination, PortSpace::IB, 0), PathQuery::general(ends))
+}
+
+/// `None` unless this user may open umad.
+pub fn session(port: &Port) -> Option<Session> {
+    Session::open(port, &PortEvents::open(&port.device).ok()?, false).ok()
+}
+
+pub fn request(session: &mut Session, request: SaRequest) -> Result<SaReply> {
     let deadline = clock::now() + TIMEOUT;
-    session.client.submit(SaRequest::Path(query), None);
+    session.client.clear();
+    session.client.submit(request, None);
     while clock::now() < deadline {
         match session.pump()?.pop() {
             Some(SaEvent::Done { result: Err(SaError::Refused(_)), .. }) => bail!(Failure::NoPath),
-            Some(SaEvent::Done { result, .. }) => return result?.path().context("the SA's reply holds no path"),
+            Some(SaEvent::Done { result, .. }) => return Ok(result?),
             _ => wait(&[session.fd()], session.client.next_due().min(deadline).since(clock::now())),
         };
     }

@@ -33,6 +33,7 @@ impl Hosts {
 
     /// As in ibacm, a later line for the same name or address wins.
     fn add(&mut self, line: &str) -> Result<(), String> {
+        refuse_section(line)?;
         let mut words = line.split_whitespace();
         let (Some(host), Some(gid)) = (words.next(), words.next()) else {
             return Err(format!("{} needs a name or address, then a GID", quoted(line)));
@@ -63,6 +64,18 @@ impl Hosts {
     pub fn count(&self) -> usize {
         self.by_name.len() + self.by_address.len()
     }
+}
+
+/// SSA's form of this file has sections such as `[pkey=6fff]`.
+pub fn refuse_section(line: &str) -> Result<(), String> {
+    let inside = line.strip_prefix('[').unwrap_or_default().trim_start().to_ascii_lowercase();
+    if inside.starts_with("pkey") || inside.starts_with("0x") {
+        return Err(format!(
+            "{} begins a partition's section of an SSA hosts file, but an address has its interface's partition",
+            quoted(line)
+        ));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -42,7 +42,7 @@ pub fn read_from(source: impl Read, limit: u64) -> io::Result<String> {
 
 /// Gives `take` each line that has content, without its comment and outer blanks. Returns the lines
 /// that it refused.
-pub fn parse(path: &Path, text: &str, mut take: impl FnMut(&str) -> Result<(), String>) -> Vec<Problem> {
+pub fn parse<'a>(path: &Path, text: &'a str, mut take: impl FnMut(&'a str) -> Result<(), String>) -> Vec<Problem> {
     /// A file of the wrong kind is wrong on every line.
     const MOST_PROBLEMS: usize = 100;
     let mut problems = Vec::new();

@@ -101,7 +101,7 @@ pub(crate) fn is_dependable(resolver: &'static Resolver, work: &mut Work) -> boo
         work.helper.thread.as_ref().is_some_and(|thread| thread.is_ordinary) && work.couriers.channel_is_usable()
     };
     is_fit(work) || {
-        if !work.is_idle() || work.couriers.channel_is_usable() {
+        if work.is_relied_on() || work.couriers.channel_is_usable() {
             return false;
         }
         relieve(resolver, work);

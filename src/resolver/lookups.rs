@@ -159,21 +159,20 @@ fn open_devices(resolver: &Resolver) {
     }
 }
 
-/// Looks up many targets, a bounded number at a time, and reports each in order. One that is
-/// unfinished at the deadline goes on, if it had begun.
-pub fn prefetch(
+/// Looks up many targets, a bounded number at a time, and reports each in order with its tag. One that
+/// is unfinished at the deadline goes on, if it had begun.
+pub fn prefetch<T>(
     resolver: &'static Resolver,
-    targets: &[Target],
+    targets: impl Iterator<Item = (T, Target)>,
     deadline: Moment,
-    mut report: impl FnMut(usize, &Ticket),
+    mut report: impl FnMut(T, &Ticket),
 ) {
     prepare_devices(resolver, &Port::with_sa().filter(|port| port.subnet().is_some()).collect::<Vec<_>>());
-    let mut unstarted = targets.iter().map(|target| start(resolver, target, Need::Hint));
+    let mut unstarted = targets.map(|(tag, target)| (tag, start(resolver, &target, Need::Hint)));
     let mut window: VecDeque<_> = unstarted.by_ref().take(MOST_QUEUED / 2).collect();
-    for index in 0.. {
-        let Some(ticket) = window.pop_front() else { break };
+    while let Some((tag, ticket)) = window.pop_front() {
         wait_until(resolver, deadline, || ticket.outcome().is_some());
-        report(index, &ticket);
+        report(tag, &ticket);
         window.extend(unstarted.next());
     }
 }

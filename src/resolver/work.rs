@@ -50,6 +50,11 @@ impl Work {
         self.engine.is_idle() && self.lookups.is_empty() && !self.ids.needs_helper()
     }
 
+    /// Whether anyone waits for the helper. An id that carries its own query does not.
+    pub fn is_relied_on(&self) -> bool {
+        self.engine.is_waiting() || !self.lookups.is_empty() || self.ids.needs_helper()
+    }
+
     pub fn lookups_with_tools<'a>(&'a mut self, caches: &'a Caches) -> (&'a mut Lookups, Tools<'a>) {
         let Self { engine, couriers, watch, files, helper, .. } = self;
         (&mut self.lookups, Tools { caches, engine, couriers, watch, files, namespace: helper.namespace })

@@ -63,6 +63,7 @@ pub struct Service {
     ports: Vec<ServedPort>,
     fetch_now: bool,
     has_seen_qos: bool,
+    is_outdated: bool,
 }
 
 impl Service {
@@ -79,7 +80,7 @@ impl Service {
         if Port::with_sa().next().is_none() {
             log::warn!("this host has no InfiniBand or Omni-Path port; waiting for one");
         }
-        Ok(Self { shared, home: Some(home), ports: Vec::new(), fetch_now, has_seen_qos: false })
+        Ok(Self { shared, home: Some(home), ports: Vec::new(), fetch_now, has_seen_qos: false, is_outdated: false })
     }
 
     /// Serves until `interrupt` is readable.
@@ -137,7 +138,14 @@ impl Service {
             self.ports.iter_mut().filter_map(|port| port.link()?.keeper.pacer.ports).map(u64::from).sum(),
         );
         let Settings { ttl, service_ttl, .. } = self.shared.settings;
-        self.shared.table.set_vouch(Vouch { checked_at, until, ttl, service_ttl, has_seen_qos });
+        self.shared.table.set_vouch(Vouch {
+            checked_at,
+            until,
+            ttl,
+            service_ttl,
+            has_seen_qos,
+            is_outdated: self.is_outdated,
+        });
     }
 
     fn keep_home(&mut self) -> Result<(), ServiceError> {
@@ -157,6 +165,8 @@ impl Service {
 
     fn rescan(&mut self) {
         self.shared.kernel.listen_unless_taken();
+        // The kernel adds " (deleted)" to the name of a program that has been replaced.
+        self.is_outdated = std::env::current_exe().is_ok_and(|program| !program.exists());
         for port in Port::with_sa() {
             if !self.ports.iter().any(|served| served.port == port) {
                 let pacer = Pacer::new(self.shared.settings.service_ttl, self.fetch_now, fastrand::Rng::new());

@@ -27,7 +27,7 @@ const CHECKED_AT: usize = 2;
 const VOUCHED_UNTIL_AT: usize = 3;
 const TTL_AT: usize = 4;
 const SERVICE_TTL_AT: usize = 5;
-const QOS_AT: usize = 6;
+const FLAGS_AT: usize = 6;
 const PEERS_EXPECTED_AT: usize = 7;
 const COUNTERS_AT: usize = 16;
 const NEWS_COUNT_AT: usize = COUNTERS_AT + counters::WORDS;
@@ -91,6 +91,8 @@ pub struct Vouch {
     pub service_ttl: Duration,
     /// Whether the SA of any port has said that QoS is on.
     pub has_seen_qos: bool,
+    /// Whether its program has been replaced since it started.
+    pub is_outdated: bool,
 }
 
 pub struct PathTable {
@@ -264,7 +266,8 @@ impl PathTable {
     pub fn set_vouch(&self, vouch: Vouch) {
         let [ttl, service_ttl] =
             [vouch.ttl, vouch.service_ttl].map(|span| span.as_secs() * 1000 + u64::from(span.subsec_millis()));
-        for (at, value) in [(TTL_AT, ttl), (SERVICE_TTL_AT, service_ttl), (QOS_AT, vouch.has_seen_qos.into())] {
+        let flags = u64::from(vouch.has_seen_qos) | u64::from(vouch.is_outdated) << 1;
+        for (at, value) in [(TTL_AT, ttl), (SERVICE_TTL_AT, service_ttl), (FLAGS_AT, flags)] {
             self.header[at].store(value, Relaxed);
         }
         fence(Release);
@@ -279,7 +282,8 @@ impl PathTable {
         fence(Acquire);
         let [ttl, service_ttl] =
             [TTL_AT, SERVICE_TTL_AT].map(|at| Duration::from_millis(self.header[at].load(Relaxed)));
-        Vouch { checked_at, until, ttl, service_ttl, has_seen_qos: self.header[QOS_AT].load(Relaxed) != 0 }
+        let flags = self.header[FLAGS_AT].load(Relaxed);
+        Vouch { checked_at, until, ttl, service_ttl, has_seen_qos: flags & 1 != 0, is_outdated: flags & 2 != 0 }
     }
 
     /// The port's board, which is set up if it has none. The table must be writable.
