@@ -17,9 +17,7 @@ set_up() {
 
 # explains CAUSE REMEDY COMMAND...: it fails, and says both.
 explains() {
-    exits 1 "${CLI[@]}" "${@:3}"
-    has "$output" "$1"
-    has "$output" "-> $2"
+    exits 1 "${CLI[@]}" "${@:3}" && has "$output" "$1" && has "$output" "-> $2"
 }
 # Both commands find a fault that lies on this host.
 both_explain() { explains "$1" "$2" query "$3" && explains "$1" "$2" doctor; }

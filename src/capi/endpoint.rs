@@ -3,7 +3,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
@@ -11,7 +10,7 @@ use super::abi::{AddrInfo, CmId, QP_TYPE_OFFSET, bytes};
 use super::addrinfo::read_request;
 use super::ids::{rdma_create_id, rdma_destroy_ep};
 use super::list::OurRoute;
-use super::route::{DEFAULT_TIMEOUT_MS, rdma_resolve_route};
+use super::route::{DEFAULT_TIMEOUT, DEFAULT_TIMEOUT_MS, rdma_resolve_route};
 use super::stock::{Stock, stock_or_fail};
 use super::{errno, fail, guarded, resolver};
 use resolver::{addrinfo, flag, qp_type};
@@ -47,7 +46,10 @@ pub unsafe extern "C-unwind" fn rdma_create_ep(
 
 /// The entry as stock would have made it. `None` if it is a listener's or has a route of its own.
 unsafe fn without_our_part(info: &AddrInfo) -> Option<AddrInfo> {
-    guarded(resolver).filter(|_| info.flags & flag::PASSIVE == 0)?;
+    // A route of ours can outlive the resolver that gave it.
+    if info.flags & flag::PASSIVE != 0 || info.route_length == 0 && guarded(resolver).is_none() {
+        return None;
+    }
     let mut entry = AddrInfo { route: ptr::null_mut(), route_length: 0, ..*info };
     // SAFETY: the entry is valid.
     if info.route_length != 0 && OurRoute::recognise(unsafe { bytes(info.route, info.route_length) }?)?.source_added {
@@ -86,6 +88,5 @@ unsafe fn current_route(entry: &AddrInfo) -> Option<PathData> {
     let hints = AddrInfo { flags: 0, ..*entry };
     // SAFETY: the entry is valid.
     let request = unsafe { read_request(ptr::null(), ptr::null(), &hints) }?;
-    let timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
-    guarded(|| addrinfo::confirmed_route(resolver()?, &request, timeout).map(PathData::new))
+    guarded(|| addrinfo::confirmed_route(resolver()?, &request, DEFAULT_TIMEOUT).map(PathData::new))
 }

@@ -10,6 +10,7 @@ use resolver::{IdState, qp_type, routes};
 use wire::{Moment, cm_event};
 
 use super::abi::{CmEvent, CmId, EventChannel};
+use super::route::DEFAULT_TIMEOUT;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, errno, guarded, notify};
 
@@ -50,6 +51,7 @@ unsafe fn end_wait(stock: &Stock, event: *mut CmEvent) {
                 return;
             };
             ((*event).kind, (*event).status) = (cm_event::ROUTE_ERROR, status);
+            (*id).note.set(IdState::KEEPS_POSTED, to_acknowledge.is_none());
         }
         (*id).note.set(IdState::WAITING | IdState::PROMISED, false);
     }
@@ -67,6 +69,22 @@ pub unsafe extern "C-unwind" fn rdma_ack_cm_event(event: *mut CmEvent) -> c_int 
             return 0;
         }
         (stock_or_fail!().rdma_ack_cm_event)(event)
+    }
+}
+
+/// Lets go of the event that a live, synchronous id keeps. librdmacm must not count a twin's.
+pub unsafe fn release_kept_event(stock: &Stock, id: *mut CmId) {
+    // SAFETY: only its caller uses a synchronous id. Its event is null, or an unacknowledged `malloc` block.
+    unsafe {
+        let event = std::ptr::replace(&raw mut (*id).event, std::ptr::null_mut());
+        match event.as_ref() {
+            Some(kept) if kept.kind == cm_event::ROUTE_ERROR && (*id).note.is(IdState::KEEPS_POSTED) => {
+                (*id).note.set(IdState::KEEPS_POSTED, false);
+                libc::free(event.cast());
+            }
+            Some(_) => drop((stock.rdma_ack_cm_event)(event)),
+            None => {}
+        }
     }
 }
 
@@ -114,7 +132,12 @@ pub unsafe extern "C-unwind" fn rdma_connect(id: *mut CmId, parameters: *mut c_v
         if (*id).note.is(IdState::PROMISED)
             && let Some(kernel) = stock.kernel_id(id)
         {
-            notify(|resolver| routes::await_route(resolver, kernel.handle));
+            let (is_synchronous, timeout) = ((*id).note.is(IdState::SYNCHRONOUS), DEFAULT_TIMEOUT);
+            // Its ROUTE_ERROR reports the failure, and whoever fetches that may have destroyed the id.
+            if guarded(|| Some(routes::await_route(RESOLVER.get()?, kernel, timeout))) == Some(false) && !is_synchronous
+            {
+                return 0;
+            }
         }
         (*id).connecting_since.store(stamp_of(clock::coarse()), Relaxed);
         let result = (stock.rdma_connect)(id, parameters);

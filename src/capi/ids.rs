@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::abi::{CmId, EventChannel};
+use super::events::release_kept_event;
 use super::stock::{Stock, stock, stock_or_fail};
 use super::{RESOLVER, guarded, notify, resolver};
 use resolver::{IdState, PendingId, routes};
@@ -55,8 +56,10 @@ pub unsafe extern "C-unwind" fn rdma_destroy_ep(id: *mut CmId) {
 /// Takes a live id out of our hands. Returns what it was waiting for.
 unsafe fn let_go(stock: &Stock, id: *const CmId) -> Option<PendingId> {
     // SAFETY: the caller's promise.
-    let kernel = unsafe { id.as_ref()?.note.is(IdState::WAITING | IdState::WAS_HELD).then(|| stock.kernel_id(id))?? };
-    guarded(|| routes::let_go(RESOLVER.get()?, id.addr(), kernel.handle))
+    let (state, kernel) = unsafe {
+        (id.as_ref()?.note.get().filter(|state| state.is(IdState::WAITING | IdState::WAS_HELD))?, stock.kernel_id(id)?)
+    };
+    guarded(|| routes::let_go(RESOLVER.get()?, id.addr(), kernel.handle, state.is(IdState::SYNCHRONOUS)))
 }
 
 /// # Safety
@@ -68,6 +71,9 @@ pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Eve
     unsafe {
         let pending = let_go(stock, id);
         let was_synchronous = (*id).note.is(IdState::SYNCHRONOUS);
+        if was_synchronous && !channel.is_null() {
+            release_kept_event(stock, id);
+        }
         // Its event may be fetched from the new channel before the call returns.
         (*id).note.set(IdState::SYNCHRONOUS, channel.is_null());
         let result = (stock.rdma_migrate_id)(id, channel);

@@ -32,6 +32,9 @@ struct Books<'a> {
     free: &'a [AtomicU64],
 }
 
+#[repr(align(128))]
+struct Reserve([AtomicU8; 128 << 10]);
+static RESERVE: Reserve = Reserve([const { AtomicU8::new(0) }; _]);
 static RESERVE_USED: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether the system has ever refused us memory.
@@ -41,11 +44,8 @@ pub fn ran_out() -> bool {
 
 /// Each byte is given out once.
 fn from_reserve(size: usize) -> Option<u64> {
-    #[repr(align(128))]
-    struct Reserve([AtomicU8; 128 << 10]);
-    static RESERVE: Reserve = Reserve([const { AtomicU8::new(0) }; _]);
-    let start = RESERVE_USED.fetch_add(size.next_multiple_of(MOST_ALIGNMENT), Relaxed);
-    RESERVE.0.get(start..start.checked_add(size)?).map(|block| block.as_ptr().expose_provenance() as u64)
+    let grow = |used: usize| Some(used + size.next_multiple_of(MOST_ALIGNMENT)).filter(|&end| end <= RESERVE.0.len());
+    Some(RESERVE.0[RESERVE_USED.fetch_update(Relaxed, Relaxed, grow).ok()?..].as_ptr().expose_provenance() as u64)
 }
 
 impl Books<'_> {
@@ -120,12 +120,12 @@ unsafe impl GlobalAlloc for OwnHeap {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the block is ours and unused, and has room for an aligned word. Once we have run out, a
-        // large one may be part of the reserve, and so is not unmapped.
+        // SAFETY: the block is ours and unused, and has room for an aligned word. A large one is a whole
+        // mapping, unless it is part of the reserve.
         unsafe {
             let size = block_size(layout);
             if size > LARGEST {
-                let _ = (!ran_out()).then(|| munmap(block.cast(), size));
+                let _ = (!RESERVE.0.as_ptr_range().contains(&block.cast_const().cast())).then(|| munmap(block.cast(), size));
             } else if let Some(books) = Books::open() {
                 block
                     .cast::<u64>()

@@ -1,11 +1,10 @@
 //! `rdma_resolve_route`, and the calls through which an application sets a route itself.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::time::Duration;
 
 use super::abi::{CmId, bytes};
-use super::events::rdma_get_cm_event;
+use super::events::{rdma_get_cm_event, release_kept_event};
 use super::list::OurRoute;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, caught, error_number, fail, guarded, resolver};
@@ -16,6 +15,7 @@ use wire::{Gid, SockAddr, cm_event};
 
 /// What librdmacm allows for a route where the caller names no timeout.
 pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
 
 /// # Safety
 /// `id` is a live id.
@@ -82,9 +82,7 @@ unsafe fn connection<'a>(stock: &Stock, id: *const CmId) -> Option<Connection<'a
 unsafe fn complete(stock: &Stock, id: *mut CmId) -> c_int {
     // SAFETY: the id is live, and only its caller uses a synchronous one. Its event is null or unacked.
     unsafe {
-        if !(*id).event.is_null() {
-            (stock.rdma_ack_cm_event)(ptr::replace(&raw mut (*id).event, ptr::null_mut()));
-        }
+        release_kept_event(stock, id);
         if rdma_get_cm_event((*id).channel, &raw mut (*id).event) != 0 {
             return -1;
         }
@@ -128,19 +126,21 @@ pub unsafe extern "C-unwind" fn rdma_set_option(
 
 /// `None` if the path is the application's own, and goes to the kernel as it is.
 unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_int> {
-    let resolver = RESOLVER.get()?;
     // SAFETY: the caller's promise.
     unsafe {
         if OurRoute::recognise(path).is_none() {
             let handle =
                 stock.kernel_id(id.as_ref().is_some_and(|id| id.note.is(IdState::WAITING)).then_some(id)?)?.handle;
-            return guarded(|| routes::is_held(resolver, handle).then_some(libc::EINVAL));
+            return guarded(|| routes::is_held(RESOLVER.get()?, handle).then_some(libc::EINVAL));
         }
+        id.as_ref()?;
         // It may be old, or for another ToS. Either way exactly one route event follows.
-        let timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
         Some(match start_route(stock, id, DEFAULT_TIMEOUT_MS, true) {
             Some(started) => started.err().unwrap_or(0),
-            None => error_number(stock.kernel_id(id)?.resolve_route(timeout)),
+            None => {
+                (*id).note.set(IdState::PROMISED, true);
+                error_number(stock.kernel_id(id)?.resolve_route(DEFAULT_TIMEOUT))
+            }
         })
     }
 }

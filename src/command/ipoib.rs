@@ -49,7 +49,8 @@ impl Interface {
     }
 
     pub fn is_up(&self) -> bool {
-        self.number("flags").is_some_and(|flags| flags & libc::IFF_UP as u32 != 0)
+        let flags = attribute(&self.name, "flags").and_then(|flags| u32::from_str_radix(flags.get(2..)?, 16).ok());
+        flags.is_some_and(|flags| flags & libc::IFF_UP as u32 != 0)
     }
 
     /// Why it carries no traffic.
@@ -58,7 +59,7 @@ impl Interface {
         if !self.is_up() {
             return Some(Fault::new(format!("{name} is down"), format!("Run `ip link set {name} up`.")));
         }
-        let (port, pkey) = (self.port()?, PKey::new(self.number("pkey")? as u16));
+        let (port, pkey) = (Port::owning(self.gid_in("address")?)?, self.pkey()?);
         if port.subnet().is_none() {
             let cause = format!("the port of {name}, {port}, is {}", port.state());
             Some(Fault::new(cause, "Check its cable, and that a subnet manager runs."))
@@ -99,13 +100,14 @@ impl Interface {
         of("all").max(of(&self.name)).unwrap_or(0)
     }
 
-    /// Its hardware address ends in the port's GID.
-    fn port(&self) -> Option<Port> {
-        let digits = attribute(&self.name, "address")?.replace(':', "");
-        Port::owning(Gid(u128::from_str_radix(digits.get(8..)?, 16).ok()?.to_be_bytes()))
+    /// A hardware address ends in a GID.
+    fn gid_in(&self, file: &str) -> Option<Gid> {
+        let digits = attribute(&self.name, file)?.replace(':', "");
+        Some(Gid(u128::from_str_radix(digits.get(8..)?, 16).ok()?.to_be_bytes()))
     }
 
-    fn number(&self, file: &str) -> Option<u32> {
-        u32::from_str_radix(attribute(&self.name, file)?.strip_prefix("0x")?, 16).ok()
+    /// An interface that `ip link add` made has no `pkey` file, but its broadcast group's name has the key.
+    fn pkey(&self) -> Option<PKey> {
+        Some(PKey::new((self.gid_in("broadcast")?.prefix() >> 16) as u16))
     }
 }

@@ -92,7 +92,12 @@ impl Couriers {
 
     /// Destroying an id cancels its packet.
     pub fn cancel(&mut self, errand: ErrandId) {
-        self.trips.extract_if(.., |_, trip| trip.0 == errand).for_each(|(_, (_, id, _))| id.destroy());
+        // The host may have closed the channel, and its number may be a file's by now.
+        let is_open = || self.channel.as_ref().is_some_and(|channel| channel.descriptor().get().is_ok());
+        self.trips
+            .extract_if(.., |_, trip| trip.0 == errand)
+            .filter(|_| is_open())
+            .for_each(|(_, (_, id, _))| id.destroy());
         self.questions.retain(|question| question.0 != errand);
     }
 

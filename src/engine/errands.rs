@@ -37,6 +37,8 @@ pub struct Errand {
     pub wait: Duration,
     /// `NEVER` once it has. A query then stays, in case its reply is only late.
     pub overdue_at: Moment,
+    /// Whether an application's id carries it, whose reply we may see only long after it came.
+    pub is_carried: bool,
     pub seat: Option<Seat>,
     /// How many were in flight with it.
     pub in_flight: usize,

@@ -11,10 +11,12 @@ mod judge;
 pub mod keeper;
 mod routes;
 pub mod sa_client;
+mod server;
 mod wants;
 
 pub use connections::{Lesson, lesson_of};
 pub use errands::{ErrandId, Outcome};
 pub use judge::{Evidence, Need, Rules, Usable, Verdict};
 pub use routes::{Action, Engine, RouteError};
+pub use server::{Order, Server};
 pub use wants::Plea;

@@ -12,7 +12,7 @@ use wire::{Gid, Moment, PathKey, PathRecord};
 
 use crate::errands::{Errand, ErrandId, Outcome};
 use crate::flow;
-use crate::judge::{Evidence, Need, Usable, Verdict};
+use crate::judge::{Evidence, Need, SIGHTING_LIFE, Usable, Verdict};
 use crate::wants::{Lane, Lanes, Plea, Waiter, WantId, Wants, id_of};
 
 /// Another process's answer arrives in shared memory, which raises no event.
@@ -153,12 +153,12 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             board.queries().release(seat);
             return None;
         }
-        Some(self.begin(evidence, key, None, Some((seat, in_flight)), timeout, now))
+        Some(self.begin_carried(evidence, key, Some((seat, in_flight)), timeout, now))
     }
 
     /// The same for an id that cannot be held, whatever else is in flight.
     pub fn note_own_query(&mut self, evidence: &Evidence, key: PathKey, timeout: Duration, now: Moment) -> ErrandId {
-        self.begin(evidence, key, None, None, timeout, now)
+        self.begin_carried(evidence, key, None, timeout, now)
     }
 
     /// A table of all this port's paths is on its way, and the SA will answer little else meanwhile.
@@ -403,6 +403,19 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         true
     }
 
+    fn begin_carried(
+        &mut self,
+        evidence: &Evidence,
+        key: PathKey,
+        seated: Option<(Seat, usize)>,
+        timeout: Duration,
+        now: Moment,
+    ) -> ErrandId {
+        let id = self.begin(evidence, key, None, seated, timeout, now);
+        self.errands.last_mut().into_iter().for_each(|errand| errand.is_carried = true);
+        id
+    }
+
     fn begin(
         &mut self,
         evidence: &Evidence,
@@ -434,6 +447,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             left_at: now,
             wait,
             overdue_at,
+            is_carried: false,
             seat,
             in_flight,
             timeout,
@@ -445,7 +459,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
 
     /// A reply is read at once unless the process is stopped. This is the last time that it cannot have come yet.
     fn earliest_arrival(&self, errand: &Errand) -> Moment {
-        errand.left_at.max(self.stepped_at)
+        if errand.is_carried { errand.left_at } else { errand.left_at.max(self.stepped_at) }
     }
 
     fn take_probe(&mut self, evidence: &Evidence, errand: &Errand, path: &PathRecord, is_there: bool, now: Moment) {
@@ -482,7 +496,8 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
                 flow::on_sample(pace, now.since(errand.left_at), errand.in_flight, errand.timeout);
             }
         });
-        if asked_at > evidence.voided_at(&key) {
+        let voided_at = evidence.voided_at(&key);
+        if asked_at > voided_at {
             self.learn(evidence, &key, Entry { record, asked_at, term }, seen_at, now);
         } else if self.wants.get(&id_of(&key)).is_none_or(|want| {
             want.races += 1;
@@ -490,9 +505,12 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         }) {
             return;
         }
-        // Waiters do not depend on the table having had room. A refusal is only for those who asked before it.
+        // Waiters do not depend on the table having had room. A refusal, or a reply that raced a
+        // change, is only for those who were waiting when its query left.
         let mut table = None;
         self.answer_all(&id_of(&key), |plea| match record {
+            Some(_) if asked_at <= voided_at && plea.since > asked_at => None,
+            Some(_) if seen_at <= plea.since - SIGHTING_LIFE => None,
             Some(record) => Some(Ok(Usable {
                 record,
                 table: table.replace(evidence.own.kind),

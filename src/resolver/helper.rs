@@ -117,13 +117,13 @@ fn relieve(resolver: &Resolver, work: &mut Work) -> Option<Descriptor> {
     work.helper.shift += 1;
     work.helper.wake();
     let bell = work.helper.bell.take();
-    work.act(caches);
+    work.act(resolver);
     for client in caches.evidence().into_iter().flat_map(|evidence| work.engine.abandon(&evidence, clock::now())) {
         if let Client::Id(handle) = client {
             work.ids.answer(caches, handle, Err(RouteError::NotSent(libc::ECANCELED)));
         }
     }
-    work.act(caches);
+    work.act(resolver);
     work.lookups.abandon();
     work.couriers = Default::default();
     resolver.progress.notify_all();
@@ -194,7 +194,7 @@ impl Shift {
             return None;
         }
         if !work.is_idle() || work.couriers.fds().any(|fd| ready.contains(&fd)) {
-            self.advance(caches, work, began);
+            self.advance(resolver, work, began);
             resolver.progress.notify_all();
         }
 
@@ -220,7 +220,8 @@ impl Shift {
     }
 
     /// Whatever has come is taken before the engine looks at the time.
-    fn advance(&mut self, caches: &Caches, work: &mut Work, now: Moment) {
+    fn advance(&mut self, resolver: &Resolver, work: &mut Work, now: Moment) {
+        let caches = &resolver.caches;
         if work.couriers.fds().next().is_none() {
             work.couriers.open_channel();
         }
@@ -231,7 +232,7 @@ impl Shift {
         for (errand, path) in work.ids.take_replies() {
             work.engine.report(&evidence, errand, Outcome::Path(path, Term::Short), clock::now());
         }
-        work.act(caches);
+        work.act(resolver);
         // ibacm, or a service that has hung, sits on a query until the kernel's own patience ends.
         if work.engine.is_waiting() && now.since(self.detour_checked_at) > 4 * TICK {
             let is_in_the_way = evidence.live_service(now).is_none() && kernel_queries::anyone_listens();
@@ -239,6 +240,6 @@ impl Shift {
                 (if is_in_the_way { KERNELS_TIMEOUT } else { Duration::ZERO }, now);
         }
         work.engine.step(&evidence, clock::now());
-        work.act(caches);
+        work.act(resolver);
     }
 }

@@ -25,6 +25,8 @@ impl IdState {
     pub const PROMISED: u8 = 4;
     /// It has been held, and so may have had an event from a twin.
     pub const WAS_HELD: u8 = 8;
+    /// It is synchronous, and the last error that it had was a twin's.
+    pub const KEEPS_POSTED: u8 = 16;
 
     #[inline(always)]
     pub fn is(self, flags: u8) -> bool {

@@ -39,7 +39,7 @@ impl Lookups {
         if let Some(ticket) = self.tickets.get(&name_of(target, need)) {
             return ticket.clone();
         }
-        if self.queue.len() >= MOST_QUEUED {
+        if self.queue.len() >= MOST_QUEUED || self.queue.try_reserve(1).is_err() {
             return Ticket::failed(Failure::Unavailable("too many lookups are queued"));
         }
         self.last_number += 1;

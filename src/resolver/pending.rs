@@ -34,8 +34,8 @@ pub enum Wait {
     Held(Hold),
     /// It carries this errand of the engine's.
     Asking(ErrandId),
-    /// It is to ask for itself with this timeout, once the kernel knows an SM again.
-    TurnedAway(Duration),
+    /// It is to ask for itself, if the kernel knows an SM again before its timeout ends.
+    TurnedAway(Hold),
     /// The twin's event stands for a `ROUTE_ERROR` with this status.
     Posted(Hold, Option<KernelId>, i32),
 }
@@ -158,24 +158,27 @@ impl PendingIds {
             log::debug!("route to {destination}: it asks the SA itself, since we cannot: {error}");
             let timeout = hold.plea.timeout;
             let left = if answer.is_err_and(|error| error == RouteError::Silent) { timeout / 20 } else { timeout };
-            self.let_ask(caches, id, left.max(Duration::from_millis(1)));
+            self.let_ask(caches, id, hold, left.max(Duration::from_millis(1)));
         }
     }
 
     /// The kernel answers the id from here on. We learn nothing from that: its ToS may have changed meanwhile.
-    pub fn let_ask(&mut self, caches: &Caches, id: PendingId, timeout: Duration) {
+    pub fn let_ask(&mut self, caches: &Caches, id: PendingId, hold: Hold, timeout: Duration) {
         match id.kernel.resolve_route(timeout) {
             Ok(()) => caches.count(Counter::SaQueries),
-            Err(_) => self.insert(PendingId { wait: Wait::TurnedAway(timeout), ..id }),
+            Err(_)
+                if clock::now() > hold.plea.since + hold.plea.timeout
+                    && self.post(id, hold, -libc::ETIMEDOUT).is_ok() => {}
+            Err(_) => self.insert(PendingId { wait: Wait::TurnedAway(hold), ..id }),
         }
     }
 
     pub fn retry_turned_away(&mut self, caches: &Caches) {
         for handle in std::mem::take(&mut self.turned_away) {
-            if let Some(&id @ PendingId { wait: Wait::TurnedAway(timeout), .. }) = self.ids.get(&handle) {
+            if let Some(&id @ PendingId { wait: Wait::TurnedAway(hold), .. }) = self.ids.get(&handle) {
                 self.ids.remove(&handle);
                 if id.lacks_route() {
-                    self.let_ask(caches, id, timeout);
+                    self.let_ask(caches, id, hold, hold.plea.timeout);
                 }
             }
         }

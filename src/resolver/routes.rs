@@ -11,7 +11,7 @@ use drivers::clock;
 use drivers::couriers::outcome_of_route_error;
 use drivers::service_socket::ServiceRequest;
 use drivers::sys::descriptor::FileId;
-use drivers::sys::thread::is_real_time;
+use drivers::sys::thread::{is_real_time, nap};
 use drivers::ucma::KernelId;
 use engine::{Lesson, Need, Outcome, Plea, Usable, Verdict};
 use tables::counters::Counter;
@@ -139,10 +139,10 @@ pub fn resolve(
             connection.note.set(IdState::WAITING | IdState::PROMISED, false);
         });
     }
-    work.act(caches);
+    work.act(resolver);
     drop(guard);
     if is_promised && is_real_time() {
-        await_route(resolver, kernel.handle);
+        await_route(resolver, kernel, timeout);
     }
     Some(result)
 }
@@ -184,10 +184,7 @@ pub fn ended(resolver: &Resolver, handle: u32, result: Result<PathRecord, i32>) 
         handle,
         result.map_or_else(outcome_of_route_error, |path| Outcome::Path(path, Term::Short)),
     );
-    work.act(&resolver.caches);
-    if !work.lookups.is_empty() {
-        resolver.progress.notify_all();
-    }
+    work.act(resolver);
 }
 
 /// A waiting id has had an event about its address. If that was its twin's, returns the status of the
@@ -214,33 +211,42 @@ pub fn is_held(resolver: &Resolver, handle: u32) -> bool {
     resolver.work().ids.is_held(handle)
 }
 
-/// Returns once the id has its route, or has failed.
-pub fn await_route(resolver: &Resolver, handle: u32) {
-    drop(
-        resolver
-            .wait_while(Moment::NEVER, |work| work.ids.get(handle).is_some_and(|id| matches!(id.wait, Wait::Held(_)))),
-    );
+/// Returns once the id has its route, or with false once it has failed. Another thread may then have destroyed it.
+pub fn await_route(resolver: &Resolver, kernel: KernelId, timeout: Duration) -> bool {
+    let wait_of = |work: &Work| work.ids.get(kernel.handle).map(|id| id.wait);
+    let wait = wait_of(&resolver.wait_while(Moment::NEVER, |work| matches!(wait_of(work), Some(Wait::Held(_)))));
+    // If it asks the SA itself, only the kernel knows how that is going.
+    let deadline =
+        if matches!(wait, Some(Wait::Posted(..))) { Moment::PAST } else { clock::now() + timeout + timeout / 5 };
+    loop {
+        match kernel.path() {
+            Err(error) if error.raw_os_error() == Some(libc::ENODATA) && clock::now() < deadline => {
+                nap(Duration::from_millis(1))
+            }
+            found => return found.is_ok(),
+        }
+    }
 }
 
 /// Call before an id is destroyed or moves to another channel. Nothing of ours touches it afterwards.
 /// Like librdmacm, this waits until the events that were fetched for it have been acknowledged.
-pub fn let_go(resolver: &Resolver, address: usize, handle: u32) -> Option<PendingId> {
-    /// The thread that has a twin's event is only a few instructions from telling us.
-    const HANDOVER: Duration = Duration::from_secs(1);
+pub fn let_go(resolver: &Resolver, address: usize, handle: u32, is_synchronous: bool) -> Option<PendingId> {
     let mut work = resolver.work();
-    let mut id = drop_pending(resolver, &mut work, handle);
-    work.act(&resolver.caches);
+    // An id that a forked child has inherited may have the handle of one of the child's own.
+    let is_ours = |work: &Work| work.ids.get(handle).is_some_and(|id| id.address == address);
+    let mut id = is_ours(&work).then(|| drop_pending(resolver, &mut work, handle)).flatten();
+    work.act(resolver);
     if let Some(posted @ PendingId { wait: Wait::Posted(hold, Some(twin), status), .. }) = id
         && twin.destroy_and_count() != 0
     {
-        work.ids.insert(PendingId { wait: Wait::Posted(hold, None, status), ..posted });
-        drop(work);
-        work = resolver.wait_while(clock::now() + HANDOVER, |work| work.ids.get(handle).is_some());
-        work.ids.remove(handle);
+        // Another thread has the twin's event, and is about to tell us.
+        if !is_synchronous {
+            work.ids.insert(PendingId { wait: Wait::Posted(hold, None, status), ..posted });
+        }
         id = None;
     }
     drop(work);
-    drop(resolver.wait_while(Moment::NEVER, |work| work.ids.owes_acknowledgement(address)));
+    drop(resolver.wait_while(Moment::NEVER, |work| is_ours(work) || work.ids.owes_acknowledgement(address)));
     id
 }
 
@@ -256,13 +262,11 @@ pub fn take_back(resolver: &'static Resolver, id: PendingId, kernel: KernelId) {
             work.ids.insert(id);
             work.engine.wait(&evidence, Client::Id(kernel.handle), hold.key, hold.target, hold.plea, clock::now());
         }
-        Wait::Held(Hold { plea: Plea { timeout, .. }, .. })
-        | Wait::Posted(Hold { plea: Plea { timeout, .. }, .. }, ..)
-        | Wait::TurnedAway(timeout) => {
-            work.ids.let_ask(caches, id, timeout);
+        Wait::Held(hold) | Wait::Posted(hold, ..) | Wait::TurnedAway(hold) => {
+            work.ids.let_ask(caches, id, hold, hold.plea.timeout)
         }
     }
-    work.act(caches);
+    work.act(resolver);
 }
 
 /// Closing a channel destroys its ids in the kernel, twins included.
@@ -271,7 +275,7 @@ pub fn channel_ending(resolver: &Resolver, channel: RawFd) {
     for handle in work.ids.on_channel(channel) {
         drop_pending(resolver, work, handle);
     }
-    work.act(&resolver.caches);
+    work.act(resolver);
 }
 
 /// A connection that began at `began` has ended well or badly.

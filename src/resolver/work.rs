@@ -5,6 +5,7 @@ use drivers::couriers::Couriers;
 use engine::{Action, Engine};
 use wire::Target;
 
+use crate::Resolver;
 use crate::caches::Caches;
 use crate::helper::Helper;
 use crate::lookup::Tools;
@@ -61,13 +62,16 @@ impl Work {
     }
 
     /// Does what the engine has decided, and tells it the outcomes, until neither has more to say.
-    pub fn act(&mut self, caches: &Caches) {
+    pub fn act(&mut self, resolver: &Resolver) {
+        let (caches, mut has_answered) = (&resolver.caches, false);
         let Some(evidence) = caches.evidence() else { return };
         loop {
             for (errand, outcome) in self.couriers.take_outcomes() {
                 self.engine.report(&evidence, errand, outcome, clock::now());
             }
-            match self.engine.next_action() {
+            let action = self.engine.next_action();
+            has_answered |= matches!(action, Some(Action::Answer(..)));
+            match action {
                 None => break,
                 Some(Action::Ask(errand, key, target)) => self.couriers.ask(errand, key.ends, &target),
                 Some(Action::Probe(errand, key, path)) => self.couriers.probe(errand, key.ends, path),
@@ -79,6 +83,9 @@ impl Work {
                 Some(Action::Answer(Client::Lookup(number), answer)) => self.lookups.answer(number, answer),
                 Some(Action::Count(counter)) => caches.count(counter),
             }
+        }
+        if has_answered {
+            resolver.progress.notify_all();
         }
         self.helper.wake_by(self.engine.due_at());
     }

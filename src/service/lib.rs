@@ -100,7 +100,7 @@ impl Service {
             self.vouch(began, began + self.shared.settings.ttl);
 
             let (now, kernel) = (clock::now(), &mut self.shared.kernel);
-            let held_since = self.ports.iter_mut().filter_map(|port| port.link()?.held_since()).min();
+            let held_since = self.ports.iter_mut().filter_map(|port| port.link()?.server.held_since()).min();
             kernel.hold_for(now.since(held_since.unwrap_or(now)));
             let due = self
                 .ports
@@ -135,7 +135,7 @@ impl Service {
             log::warn!("`qos off` is set, but the SA has QoS on: programs on this host now ignore that setting");
         }
         self.shared.table.set_expected_paths(
-            self.ports.iter_mut().filter_map(|port| port.link()?.keeper.pacer.ports).map(u64::from).sum(),
+            self.ports.iter_mut().filter_map(|port| port.link()?.server.keeper.pacer.ports).map(u64::from).sum(),
         );
         let Settings { ttl, service_ttl, .. } = self.shared.settings;
         self.shared.table.set_vouch(Vouch {
@@ -186,9 +186,9 @@ impl Service {
         }
         for link in self.ports.iter_mut().filter_map(ServedPort::link) {
             if requests.flush {
-                link.keeper.flush(&self.shared.table, clock::now());
+                link.server.keeper.flush(&self.shared.table, clock::now());
             }
-            requests.suspects.iter().for_each(|&ends| link.check(&self.shared, ends));
+            requests.suspects.iter().for_each(|&ends| link.server.check(&self.shared.evidence(), ends, clock::now()));
         }
 
         for query in queries {

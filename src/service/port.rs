@@ -80,7 +80,7 @@ impl ServedPort {
         }
         let Some(link) = &mut self.link else { return Ok(()) };
         link.serve(shared)?;
-        self.has_seen_qos = link.keeper.qos_is_on().unwrap_or(self.has_seen_qos);
+        self.has_seen_qos = link.server.keeper.qos_is_on().unwrap_or(self.has_seen_qos);
         Ok(())
     }
 

@@ -293,6 +293,15 @@ impl Keeper {
         })
     }
 
+    /// A path speaks for the others only if it is as old as what we know of them: one from before the
+    /// last sample, or else the oldest. A later one would agree even if all the rest were stale.
+    fn draw(&self, table: &PathTable, pkey: PKey, start: usize) -> Option<(PathKey, Entry)> {
+        let paths = || self.lasting(table, pkey, start);
+        let sampled_at = table.sampled_at(&paths().next()?.0);
+        let old = paths().find(|(_, entry)| entry.asked_at <= sampled_at);
+        old.or_else(|| paths().min_by_key(|(_, entry)| entry.asked_at))
+    }
+
     fn take_qos(&mut self, table: &PathTable, qos_is_on: Option<bool>, now: Moment) {
         let (was_general, is_first) = (self.is_general(), !std::mem::replace(&mut self.has_surveyed, true));
         let is_news = std::mem::replace(&mut self.qos_is_on, qos_is_on) != qos_is_on || is_first;
@@ -316,7 +325,7 @@ impl Keeper {
     fn go_on_surveying(&mut self, table: &PathTable, now: Moment) {
         let Some(mut survey) = self.survey.take() else { return };
         let mut random = self.pacer.random.fork();
-        let draw = |pkey| self.lasting(table, pkey, random.usize(..)).next().map(|(key, _)| key);
+        let draw = |pkey| self.draw(table, pkey, random.usize(..));
         match self.is_general().then(|| survey.next_sample(draw)).flatten() {
             Some(key) => {
                 self.to_send.push_back(SaRequest::Path(key.query()));
@@ -339,9 +348,8 @@ impl Keeper {
         now: Moment,
     ) -> bool {
         let Some(key) = self.key(query) else { return false };
-        let kept = table.get(&key).and_then(|entry| entry.record);
-        let Some((survey, kept)) = self.survey.as_mut().zip(kept) else { return false };
-        let (finding, began) = (survey.compare(kept, fresh), survey.began);
+        let Some(survey) = &mut self.survey else { return false };
+        let (finding, began) = (survey.compare(fresh), survey.began);
         match finding {
             Finding::TableDiffers => {
                 log::info!("{}: a sample differs from the table: dropping its paths", self.port.name);

@@ -1,6 +1,7 @@
 //! One round of the questions that let old paths stand: is QoS still off, and does the SA still give a
 //! few of the table's paths as the table has them?
 
+use tables::Entry;
 use wire::{Moment, PKey, PathKey, PathRecord};
 
 /// In each partition.
@@ -14,6 +15,8 @@ pub struct Survey {
     pub began: Moment,
     /// The partitions still to sample. The last is the current one.
     partitions: Vec<PKey>,
+    /// The path that is being asked for, as the table had it when it was drawn.
+    drawn: Option<PathRecord>,
     agreed: usize,
     draws: usize,
     moved: usize,
@@ -29,15 +32,16 @@ pub enum Finding {
 
 impl Survey {
     pub fn new(partitions: Vec<PKey>, began: Moment) -> Self {
-        Self { began, partitions, agreed: 0, draws: 0, moved: 0 }
+        Self { began, partitions, drawn: None, agreed: 0, draws: 0, moved: 0 }
     }
 
     /// The next path to ask for. `draw` picks one of a partition's lasting paths.
-    pub fn next_sample(&mut self, mut draw: impl FnMut(PKey) -> Option<PathKey>) -> Option<PathKey> {
+    pub fn next_sample(&mut self, mut draw: impl FnMut(PKey) -> Option<(PathKey, Entry)>) -> Option<PathKey> {
         loop {
             let pkey = *self.partitions.last()?;
-            if let Some(key) = (self.agreed < SAMPLES && self.draws < MOST_DRAWS).then(|| draw(pkey)).flatten() {
-                self.draws += 1;
+            if let Some((key, entry)) = (self.agreed < SAMPLES && self.draws < MOST_DRAWS).then(|| draw(pkey)).flatten()
+            {
+                (self.draws, self.drawn) = (self.draws + 1, entry.record);
                 return Some(key);
             }
             self.partitions.pop();
@@ -46,8 +50,8 @@ impl Survey {
     }
 
     /// `fresh` is `None` if the SA has no path now.
-    pub fn compare(&mut self, kept: PathRecord, fresh: Option<PathRecord>) -> Finding {
-        let Some(fresh) = fresh else { return Finding::Nothing };
+    pub fn compare(&mut self, fresh: Option<PathRecord>) -> Finding {
+        let Some((kept, fresh)) = self.drawn.take().zip(fresh) else { return Finding::Nothing };
         self.moved += usize::from(fresh.dlid != kept.dlid);
         self.agreed += usize::from(fresh.dlid == kept.dlid);
         if (PathRecord { dlid: kept.dlid, ..fresh }).essentials() != kept.essentials() || self.moved >= MOST_MOVED {

@@ -1,0 +1,113 @@
+//! The subnet administrator: one queue, served in order, that drops what would wait for ten seconds.
+
+use std::time::Duration;
+
+use engine::keeper::{PATH_COST, QUERY_COST};
+use fastrand::Rng;
+use wire::mad::method;
+use wire::{Moment, PathRecord};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::fabric::Fabric;
+use crate::timeline::{Happening, Sender, Timeline};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// Where things are in a MAD.
+const METHOD: usize = 3;
+const STATUS: usize = 4;
+const ATTRIBUTE: usize = 17;
+const STRIDE: usize = 45;
+const DATA: usize = 56;
+const CLASS_PORT_INFO: u8 = 0x01;
+const INFORM_INFO: u8 = 0x03;
+const SWITCH: u8 = 0x14;
+const LINK: u8 = 0x20;
+const NO_RECORDS: u8 = 3;
+
+#[derive(Clone, Copy, Debug)]
+pub struct SaTraits {
+    /// Each request takes as long as so many, which stands for the hosts that are not simulated.
+    pub crowd: f64,
+    pub latency: Duration,
+    /// The chance that a request is lost.
+    pub loss: f64,
+    /// It drops requests for tables, links and switches.
+    pub is_guarded: bool,
+}
+
+impl SaTraits {
+    pub const IDLE: Self = Self { crowd: 1.0, latency: Duration::from_micros(100), loss: 0.0, is_guarded: false };
+
+    pub fn at_rate(replies_per_second: f64) -> Self {
+        Self { crowd: 1.0 / replies_per_second / QUERY_COST.as_secs_f64(), ..Self::IDLE }
+    }
+}
+
+pub struct SaModel {
+    pub traits: SaTraits,
+    pub(crate) is_up: bool,
+    free_at: Moment,
+    random: Rng,
+    /// All that the simulated hosts sent, answered or not.
+    pub requests: u64,
+    pub tables: u64,
+    pub subscriptions: u64,
+    /// Its time spent on them, and the longest that one had to queue.
+    pub work: Duration,
+    pub longest_queue: Duration,
+}
+
+impl SaModel {
+    pub(crate) fn new(traits: SaTraits, random: Rng) -> Self {
+        let (requests, tables, subscriptions, work, longest_queue) = Default::default();
+        Self {
+            traits,
+            is_up: true,
+            free_at: Moment::PAST,
+            random,
+            requests,
+            tables,
+            subscriptions,
+            work,
+            longest_queue,
+        }
+    }
+
+    pub(crate) fn receive(&mut self, timeline: &mut Timeline, fabric: &Fabric, sender: Sender, mad: Vec<u8>) {
+        let (is_table, queue) = (mad[METHOD] == method::GET_TABLE, self.free_at.since(timeline.now));
+        self.requests += 1;
+        self.tables += u64::from(is_table);
+        self.subscriptions += u64::from(mad[ATTRIBUTE] == INFORM_INFO);
+        self.longest_queue = self.longest_queue.max(queue);
+        let is_forbidden = self.traits.is_guarded && (is_table || [LINK, SWITCH].contains(&mad[ATTRIBUTE]));
+        if self.is_up && !is_forbidden && queue < LONGEST_WAIT && self.random.f64() >= self.traits.loss {
+            let cost = if is_table { PATH_COST * fabric.nodes.len() as u32 } else { QUERY_COST };
+            self.work += cost;
+            self.free_at = timeline.now + queue + cost.mul_f64(self.traits.crowd);
+            timeline.at(self.free_at + self.traits.latency, Happening::Served(sender, mad));
+        }
+    }
+}
+
+/// Turns a request into its reply.
+pub fn answer(fabric: &Fabric, mut mad: Vec<u8>) -> Vec<u8> {
+    let asked = PathRecord::read_from_prefix(&mad[DATA..]).map(|(record, _)| record).unwrap_or_default();
+    match (mad[ATTRIBUTE], mad[METHOD]) {
+        (CLASS_PORT_INFO, _) => mad[DATA + 7] = if fabric.qos_is_on { 0x40 } else { 0 },
+        (SWITCH, _) => mad[DATA + 10..][..2].copy_from_slice(&fabric.top_lid.to_be_bytes()),
+        (LINK | INFORM_INFO, _) => {}
+        (_, method::GET_TABLE) => {
+            mad.truncate(DATA);
+            mad[STRIDE] = size_of::<PathRecord>() as u8 / 8;
+            let paths =
+                (0..fabric.nodes.len()).filter_map(|peer| fabric.path(PathRecord { dgid: Fabric::gid(peer), ..asked }));
+            paths.for_each(|path| mad.extend(path.as_bytes()));
+        }
+        _ => match fabric.path(asked) {
+            Some(path) => mad[DATA..][..size_of::<PathRecord>()].copy_from_slice(path.as_bytes()),
+            None => mad[STATUS] = NO_RECORDS,
+        },
+    }
+    mad[METHOD] |= method::RESPONSE;
+    mad
+}

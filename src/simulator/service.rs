@@ -1,0 +1,66 @@
+//! One host's service: what `service::Link` does with the engine.
+
+use std::time::Duration;
+
+use engine::keeper::{Keeper, Pacer, PortFacts};
+use engine::sa_client::{MadAddress, SaClient};
+use engine::{Evidence, Rules, Server};
+use fastrand::Rng;
+use tables::{Heap, Kind, PathTable, Vouch};
+use wire::{Moment, PKey};
+
+use crate::fabric::Fabric;
+
+pub const SERVICE_TTL: Duration = Duration::from_secs(300);
+pub const RULES: Rules = Rules { ttl: Duration::from_secs(10), grace: Duration::from_secs(600), qos_off: false };
+
+pub struct HostService {
+    pub table: &'static PathTable,
+    /// Its askers are the kernel's queries, by number.
+    pub server: Server<u64>,
+    pub client: SaClient,
+    pub wakes_at: Moment,
+}
+
+impl HostService {
+    pub fn new(host: usize, random: Rng, now: Moment) -> Self {
+        let table = PathTable::new(Heap::leaked(), Kind::System).expect("the heap has room");
+        Self::open(host, Box::leak(Box::new(table)), Pacer::new(SERVICE_TTL, false, random), now)
+    }
+
+    fn open(host: usize, table: &'static PathTable, mut pacer: Pacer, now: Moment) -> Self {
+        let facts = PortFacts {
+            name: host.to_string(),
+            gid: Fabric::gid(host),
+            subnet: Fabric::subnet(host),
+            partitions: vec![(PKey::DEFAULT, Fabric::attachment(host))],
+            hears_traps: true,
+        };
+        let client = SaClient::new(MadAddress::default(), vec![PKey::DEFAULT], pacer.random.fork());
+        Self { table, server: Server::new(Keeper::new(facts, pacer, table, now)), client, wakes_at: Moment::NEVER }
+    }
+
+    /// After a port event. Returns the queries that it hands back to the kernel.
+    pub fn reopen(self, host: usize, now: Moment) -> (Self, Vec<u64>) {
+        let evidence = self.evidence();
+        let (pacer, unanswered) = self.server.close(&evidence, now);
+        (Self::open(host, self.table, pacer, now), unanswered.collect())
+    }
+
+    pub fn evidence(&self) -> Evidence<'static> {
+        Evidence { own: self.table, system: None, rules: &RULES, ports_changed: Moment::PAST }
+    }
+
+    /// The real one does so four times a second. Here it is done whenever anyone looks.
+    pub fn vouch(&self, now: Moment) -> &'static PathTable {
+        let vouch = Vouch {
+            checked_at: now,
+            until: now + RULES.ttl,
+            ttl: RULES.ttl,
+            service_ttl: SERVICE_TTL,
+            ..Vouch::default()
+        };
+        self.table.set_vouch(vouch);
+        self.table
+    }
+}

@@ -1,0 +1,122 @@
+//! Job starts under a busy SA, and the rules that only large fabrics or long times show.
+
+use std::time::Duration;
+
+use engine::RouteError;
+use simulator::job::{Job, JobReport};
+use simulator::{Contender, Incident, Rank, SaTraits, Setup, World, week};
+
+const MS: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+
+fn world(contender: Contender, sa: SaTraits) -> World {
+    World::new(Setup { seed: 1, nodes: 256, hosts: 1, contender, sa })
+}
+
+fn start(contender: Contender, sa: SaTraits, job: Job) -> JobReport {
+    job.run(&mut world(contender, sa))
+}
+
+fn route(world: &mut World, peer: usize) -> Result<wire::PathRecord, RouteError> {
+    world.after(Duration::ZERO, Incident::Route { rank: Rank(0, 0), peer, timeout: 2 * SECOND });
+    world.run_for(5 * SECOND);
+    world.ids.last().unwrap().events[0].1
+}
+
+#[test]
+fn stock_floods_a_busy_sa_and_fails() {
+    let report = start(Contender::Stock, SaTraits::at_rate(50.0), Job::LAB);
+    assert!(report.resolved < 200 && report.queries > 15_000, "{report:?}");
+}
+
+#[test]
+fn any_rate_latency_and_timeout_at_which_the_sa_can_answer_in_time() {
+    for (rate, latency, timeout) in [5.0, 50.0, 700.0, 50_000.0].into_iter().flat_map(|rate| {
+        [0, 30, 300]
+            .into_iter()
+            .flat_map(move |latency| [100, 500, 2000, 30_000].map(|timeout| (rate, latency * MS, timeout * MS)))
+    }) {
+        let limit = Duration::from_secs_f64(200.0 / rate);
+        for (contender, is_guarded) in [(Contender::Library, false), (Contender::Service, true)] {
+            if limit / 200 + latency < timeout * 3 / 4 {
+                let sa = SaTraits { latency, is_guarded, ..SaTraits::at_rate(rate) };
+                let report = start(contender, sa, Job { timeout, ..Job::LAB });
+                // Replies that slow may mean a queue, which the window must not add to.
+                let is_quick =
+                    limit / 200 + latency >= timeout / 4 || report.took < limit.mul_f64(1.15) + 16 * latency + SECOND;
+                assert!(
+                    report.failed == 0 && report.queries <= 230 && is_quick,
+                    "{contender:?} {sa:?} {timeout:?}: {report:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_silent_sa_fails_every_id_in_time_for_a_few_queries() {
+    for contender in [Contender::Library, Contender::Service] {
+        let report = start(contender, SaTraits { loss: 1.0, ..SaTraits::IDLE }, Job { peers: 30, ..Job::LAB });
+        assert!(report.failed == 240 && report.queries <= 20 && report.took <= 2400 * MS, "{report:?}");
+    }
+}
+
+#[test]
+fn forty_thousand_hosts_start_on_one_query_for_each_path() {
+    let sa = SaTraits { crowd: 10_000.0, ..SaTraits::IDLE };
+    let mut world = World::new(Setup { seed: 1, nodes: 40_000, hosts: 4, contender: Contender::Library, sa });
+    let report = Job { hosts: 4, processes: 2, peers: 50, ..Job::LAB }.run(&mut world);
+    assert!(report.failed == 0 && report.queries <= 53, "{report:?}");
+}
+
+#[test]
+fn a_confirmed_path_stands_in_for_a_silent_sa_until_its_grace_ends() {
+    let mut world = world(Contender::Library, SaTraits::IDLE);
+    let paths = [9, 10].map(|peer| route(&mut world, peer));
+    [Incident::SaIsUp(false), Incident::MovePeer(10)].into_iter().for_each(|incident| world.after(MS, incident));
+    world.run_for(500 * SECOND);
+    assert_eq!([9, 10].map(|peer| route(&mut world, peer)), [paths[0], Err(RouteError::Silent)]);
+    world.run_for(100 * SECOND);
+    assert_eq!(route(&mut world, 9), Err(RouteError::Silent));
+}
+
+/// On a fabric whose tables are fetched hours apart.
+fn served_an_hour_after_a_fetch(change: impl FnOnce(&mut World)) -> [bool; 2] {
+    let mut world =
+        World::new(Setup { seed: 1, nodes: 10_000, hosts: 1, contender: Contender::Service, sa: SaTraits::IDLE });
+    change(&mut world);
+    while world.sa.tables == 0 {
+        world.run_for(60 * SECOND);
+    }
+    world.run_for(3600 * SECOND);
+    [8, 9].map(|peer| world.is_served(0, peer))
+}
+
+#[test]
+fn only_paths_with_the_one_sl_and_the_best_rate_last() {
+    assert_eq!(served_an_hour_after_a_fetch(|_| ()), [true, true]);
+    assert_eq!(served_an_hour_after_a_fetch(|world| world.fabric.nodes[9].rate = 7), [true, false]);
+    assert_eq!(served_an_hour_after_a_fetch(|world| world.fabric.nodes[9].sl = 1), [false, false]);
+}
+
+#[test]
+fn a_change_with_no_event_ends_the_table_within_service_ttl() {
+    let changes: [fn(&mut World); 2] = [|world| world.fabric.generation += 1, |world| world.fabric.qos_is_on = true];
+    for change in changes {
+        let mut world = world(Contender::Service, SaTraits::IDLE);
+        world.run_for(60 * SECOND);
+        change(&mut world);
+        world.run_for(300 * SECOND);
+        let (requests, path) = (world.sa.requests, route(&mut world, 9).unwrap());
+        assert_eq!(path.flow_label(), world.fabric.generation);
+        assert_eq!(world.sa.requests > requests, world.fabric.qos_is_on);
+    }
+}
+
+#[test]
+fn tables_stay_full_through_a_week_within_the_sas_budget() {
+    for nodes in [10_000, 40_000] {
+        let report = week::run(nodes, 1, 1);
+        assert!(report.full >= 0.99 && report.sa_share <= 0.05 && report.subscriptions == 0, "{report:?}");
+    }
+}
