@@ -1,12 +1,16 @@
 # make            build into target/release
 # make demo       compare stock librdmacm with ours in the lab
-# make test       run every test, the lab's included
+# make test       run the tests, the lab's included
+# make test-all   also real MPI and storage, the packages, a newer kernel and a newer rdma-core
 # make bench      measure, natively and in the lab
 # make lint       rustfmt, clippy and shellcheck
 # make install    also uninstall, deb and rpm; takes PREFIX, LIBDIR and DESTDIR
+# make dist       archives and packages for x86_64 and aarch64, in target/dist
 
 CARGO ?= cargo
-OUT := target/release
+# packaging/cross sets TRIPLE.
+BUILD := target$(TRIPLE:%=/cross)
+OUT := $(BUILD)$(TRIPLE:%=/%)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where librdmacm is on the host that will run the library.
 STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
@@ -18,7 +22,7 @@ all: $(OUT)/rdmaresolve $(OUT)/rdmaresolve-dlopen/librdmacm.so.1
 
 # Cargo runs only if a source is newer, so `sudo make install` works where root has no Rust.
 $(OUT)/rdmaresolve: Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs' -o -name Cargo.toml)
-	$(CARGO) build --release --locked --target-dir target
+	$(CARGO) build --release --locked --target-dir $(BUILD) $(TRIPLE:%=--target %)
 	ln -sf librdmaresolve.so $(OUT)/librdmaresolve.so.0
 	touch $@
 
@@ -41,7 +45,7 @@ setup:
 
 demo: setup
 	$(MAKE) all test-programs
-	capi-tests/lab/lab --nodes 1024 capi-tests/demo
+	capi-tests/lab/lab --nodes 256 --cold capi-tests/demo
 
 test: setup
 	$(MAKE) -j3 all rust-tests test-programs bench-programs
@@ -53,6 +57,7 @@ rust-tests:
 
 bench: setup
 	$(MAKE) all test-programs bench-programs
+	$(CARGO) build --release --locked --target-dir target -p rdmaresolve-simulator
 	benches/run
 
 lint: setup
@@ -64,4 +69,4 @@ lint: setup
 clean:
 	rm -rf target
 
-include capi-tests/programs.mk packaging/install.mk
+include capi-tests/programs.mk capi-tests/extended.mk packaging/install.mk

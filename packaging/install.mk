@@ -7,21 +7,26 @@ INCLUDEDIR = $(PREFIX)/include
 SHARE = $(DESTDIR)$(PREFIX)/share
 LIB = $(DESTDIR)$(LIBDIR)
 PRIVATE = $(DESTDIR)$(PREFIX)/lib/rdmaresolve
-UNIT = $(DESTDIR)$(PREFIX)/lib/systemd/system/rdmaresolve.service
+UNITS = $(DESTDIR)$(PREFIX)/lib/systemd/system
 TMPFILES = $(DESTDIR)$(PREFIX)/lib/tmpfiles.d/rdmaresolve.conf
+ARCH = $(or $(firstword $(subst -, ,$(TRIPLE))),$(shell uname -m))
+DEB_ARCH = $(subst x86_64,amd64,$(subst aarch64,arm64,$(ARCH)))
+PACKAGES = target$(TRIPLE:%=/dist)
 
 # The newest glibc symbol version that the binaries insist on.
 GLIBC = $(shell readelf -V $(OUT)/librdmaresolve.so $(OUT)/rdmaresolve | sed -n 's/.*Name: GLIBC_\([0-9.]*\) *Flags: none.*/\1/p' | sort -V | tail -1)
 FILL = sed -e 's|@VERSION@|$(VERSION)|; s|@LIBDIR@|$(LIBDIR)|; s|@INCLUDEDIR@|$(INCLUDEDIR)|; s|@BINDIR@|$(BINDIR)|'
 REFRESH_LOADER = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || ldconfig
 
-.PHONY: install uninstall deb rpm
+.PHONY: install uninstall deb rpm archive dist
 
 # install(1) replaces a file rather than writing to it, which running programs would not survive.
+# Jobs and /etc/ld.so.preload may have the library by the name that release 0.1.0 told them.
 install: all
 	install -D $(OUT)/rdmaresolve "$(DESTDIR)$(BINDIR)/rdmaresolve"
 	install -D $(OUT)/librdmaresolve.so "$(LIB)/librdmaresolve.so.$(VERSION)"
 	ln -sf librdmaresolve.so.$(VERSION) "$(LIB)/librdmaresolve.so.0"
+	ln -sf librdmaresolve.so.$(VERSION) "$(LIB)/librdmaresolve.so.0.1.0"
 	ln -sf librdmaresolve.so.0 "$(LIB)/librdmaresolve.so"
 	install -d "$(PRIVATE)"
 	ln -sfr "$(LIB)/librdmaresolve.so.$(VERSION)" "$(PRIVATE)/library"
@@ -30,12 +35,14 @@ install: all
 	ln -sf $(STOCK) "$(LIB)/rdmaresolve-dlopen/librdmacm-stock.so.1"
 	install -Dm644 -t "$(DESTDIR)$(INCLUDEDIR)" include/rdmaresolve.h
 	$(FILL) pkgconfig/rdmaresolve.pc.in | install -Dm644 /dev/stdin "$(LIB)/pkgconfig/rdmaresolve.pc"
-	$(FILL) packaging/rdmaresolve.service.in | install -Dm644 /dev/stdin "$(UNIT)"
+	$(FILL) packaging/rdmaresolve.service.in | install -Dm644 /dev/stdin "$(UNITS)/rdmaresolve.service"
+	install -m644 -t "$(UNITS)" packaging/rdmaresolve-modules.service
 	install -Dm644 packaging/tmpfiles.conf "$(TMPFILES)"
 	install -Dm644 -t "$(SHARE)/doc/rdmaresolve" README.md CHANGELOG.md LICENSE packaging/rdmaresolve.conf
 	install -Dm644 -t "$(SHARE)/doc/rdmaresolve/docs" docs/*
+	install -Dm644 -t "$(SHARE)/doc/rdmaresolve/examples" packaging/examples/*
 	install -Dm644 -t "$(SHARE)/man/man3" packaging/rdmaresolve.3
-	set -e; made=$$(mktemp -d); trap 'rm -r "$$made"' EXIT; $(OUT)/rdmaresolve manual "$$made"; \
+	set -e; made=$$(mktemp -d); trap 'rm -r "$$made"' EXIT; target/release/rdmaresolve manual "$$made"; \
 	install -Dm644 -t "$(SHARE)/man/man1" "$$made"/*.1; \
 	install -Dm644 "$$made/rdmaresolve.bash" "$(SHARE)/bash-completion/completions/rdmaresolve"; \
 	install -Dm644 -t "$(SHARE)/zsh/site-functions" "$$made/_rdmaresolve"; \
@@ -45,23 +52,35 @@ install: all
 uninstall:
 	rm -rf "$(PRIVATE)" "$(LIB)/rdmaresolve-dlopen" "$(SHARE)/doc/rdmaresolve"
 	rm -f "$(DESTDIR)$(BINDIR)/rdmaresolve" "$(LIB)"/librdmaresolve.so* "$(LIB)/pkgconfig/rdmaresolve.pc" \
-		"$(DESTDIR)$(INCLUDEDIR)/rdmaresolve.h" "$(UNIT)" "$(TMPFILES)" "$(SHARE)"/man/man[13]/rdmaresolve*.[13] \
+		"$(DESTDIR)$(INCLUDEDIR)/rdmaresolve.h" "$(UNITS)"/rdmaresolve*.service "$(TMPFILES)" "$(SHARE)"/man/man[13]/rdmaresolve*.[13] \
 		"$(SHARE)/bash-completion/completions/rdmaresolve" "$(SHARE)/zsh/site-functions/_rdmaresolve" \
 		"$(SHARE)/fish/vendor_completions.d/rdmaresolve.fish"
 	$(REFRESH_LOADER)
 
+deb: MULTIARCH = /usr/lib/$(ARCH)-linux-gnu
 deb: all
-	rm -rf target/deb
-	$(MAKE) -s install DESTDIR=target/deb PREFIX=/usr LIBDIR=/usr/lib/$(shell $(CC) -print-multiarch)
+	rm -rf target/deb $(PACKAGES)/rdmaresolve_*_$(DEB_ARCH).deb
+	$(MAKE) -s install DESTDIR=target/deb PREFIX=/usr LIBDIR=$(MULTIARCH) STOCK=$(MULTIARCH)/librdmacm.so.1
 	install -d target/deb/DEBIAN
-	$(FILL) -e 's|@GLIBC@|$(GLIBC)|; s|@ARCH@|$(shell dpkg --print-architecture)|' packaging/control.in >target/deb/DEBIAN/control
+	$(FILL) -e 's|@GLIBC@|$(GLIBC)|; s|@ARCH@|$(DEB_ARCH)|' packaging/control.in >target/deb/DEBIAN/control
 	echo 'activate-noawait ldconfig' >target/deb/DEBIAN/triggers
-	dpkg-deb --root-owner-group --build target/deb target/
+	echo '#!/bin/sh' | cat - packaging/after-install.sh | install /dev/stdin target/deb/DEBIAN/postinst
+	printf '#!/bin/sh\n[ "$$1" = remove ] || exit 0\n' | cat - packaging/before-removal.sh | install /dev/stdin target/deb/DEBIAN/prerm
+	dpkg-deb --root-owner-group -Zxz --build target/deb $(PACKAGES)
 
 rpm: all
 	rm -rf target/rpm
 	$(MAKE) -s install DESTDIR=target/rpm/stage PREFIX=/usr LIBDIR=/usr/lib64 STOCK=/usr/lib64/librdmacm.so.1
 	find target/rpm/stage ! -type d -printf '/%P\n' >target/rpm/stage.files
-	rpmbuild --quiet -bb packaging/rdmaresolve.spec -D '_topdir $(CURDIR)/target/rpm' -D 'stage $(CURDIR)/target/rpm/stage' \
-		-D '_rpmdir $(CURDIR)/target' -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm' \
-		-D 'package_version $(VERSION)' -D 'glibc $(GLIBC)'
+	rpmbuild --quiet -bb --target $(ARCH) packaging/rdmaresolve.spec -D '_topdir $(CURDIR)/target/rpm' \
+		-D 'stage $(CURDIR)/target/rpm/stage' -D 'scripts $(CURDIR)/packaging' -D '_rpmdir $(CURDIR)/$(PACKAGES)' \
+		-D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm' -D 'package_version $(VERSION)' -D 'glibc $(GLIBC)'
+
+archive: all
+	rm -rf target/archive
+	$(MAKE) -s install DESTDIR=target/archive STOCK=/usr/lib64/librdmacm.so.1
+	tar -C target/archive --owner=0 --group=0 -czf $(PACKAGES)/rdmaresolve-$(VERSION)-$(ARCH).tar.gz usr
+
+dist: all
+	rm -rf target/dist && mkdir target/dist
+	for arch in x86_64 aarch64; do packaging/cross $$arch $(MAKE) archive deb rpm || exit; done

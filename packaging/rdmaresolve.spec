@@ -20,7 +20,14 @@ shows what it is doing.
 %install
 cp -a %{stage}/. %{buildroot}
 
-%post -p /sbin/ldconfig
+%post
+/sbin/ldconfig
+%include %{scripts}/after-install.sh
+
+%preun
+[ "$1" = 0 ] || exit 0
+%include %{scripts}/before-removal.sh
+
 %postun -p /sbin/ldconfig
 
 %files -f %{stage}.files
@@ -28,3 +35,4 @@ cp -a %{stage}/. %{buildroot}
 %dir /usr/lib64/rdmaresolve-dlopen
 %dir /usr/share/doc/rdmaresolve
 %dir /usr/share/doc/rdmaresolve/docs
+%dir /usr/share/doc/rdmaresolve/examples

@@ -75,10 +75,20 @@ static struct sockaddr *address(const struct order *order, const char *host, con
 	return (struct sockaddr *)room;
 }
 
+/* glibc 2.28 has no strerrorname_np. */
+static const char *error_name(int error)
+{
+#if __GLIBC_PREREQ(2, 32)
+	return strerrorname_np(error);
+#else
+	return strerror(error);
+#endif
+}
+
 static void report(const char *step, int error, const struct rdma_cm_id *id)
 {
 	if (error)
-		printf("%s failed: %s\n", step, strerrorname_np(error));
+		printf("%s failed: %s\n", step, error_name(error));
 	else
 		puts(describe_id(id).text);
 }

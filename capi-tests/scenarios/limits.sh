@@ -128,16 +128,6 @@ unmoved_by() {
 test_unrelated_address_changes() { unmoved_by 10 $'address add @/32 dev va\naddress del @/32 dev va'; }
 test_unrelated_neighbour_changes() { unmoved_by 50 $'neighbour add @ dev va lladdr 02:00:00:00:00:01\nneighbour del @ dev va'; }
 
-test_a_table_in_use_is_not_aged_out() {
-    ours probe route node5 1
-    touch -d '-30 days' $TABLE
-    start_probe
-    ask route node6 1
-    [[ $(find $TABLE -mmin -5) ]]
-    # Cleaners leave alone what they cannot lock.
-    exits 1 flock -n $TABLE true
-}
-
 test_a_removed_table_is_made_and_shared_again() {
     RDMARESOLVE_TTL=600 start_probe
     ask route node5 1

@@ -44,7 +44,7 @@ impl Tally {
     pub fn new(report_file: Option<&Path>) -> io::Result<Self> {
         let report = report_file.and_then(|path| {
             let file = File::options().read(true).write(true).open(path).ok()?;
-            (file.metadata().ok()?.len() == counters::BYTES as u64).then_some(())?;
+            (file.metadata().ok()?.len() >= counters::BYTES as u64).then_some(())?;
             Region::shared(&file, 0, counters::WORDS, Access::ReadWrite).ok()
         });
         Ok(Self { lines: Region::private(16 << LINE_BITS)?, own: Default::default(), report })

@@ -1,0 +1,43 @@
+# What does not fit the time of `make test`: real stacks, the packages, a newer kernel and a newer rdma-core.
+
+RELEASED := 7d19d5a
+UCX_EXAMPLES := /usr/share/doc/libucx-dev/examples
+# The scenarios that depend on the kernel's and librdmacm's behaviour.
+PORTABLE := busy freshness guest limits probes programs service sites
+
+.PHONY: test-all test-cross extended-programs
+
+test-all: test
+	capi-tests/setup --all
+	$(MAKE) dist test-cross extended-programs
+	capi-tests/run capi-tests/extended/*.sh
+	LAB_KERNEL=6.12 capi-tests/run $(PORTABLE)
+	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE)
+
+# qemu-user has neither netlink filters nor a C compiler for the tests that need them.
+test-cross:
+	packaging/cross aarch64 sh -c 'cargo test --locked --target-dir target/cross --target $$TRIPLE \
+		$(addprefix -p rdmaresolve-,wire tables engine simulator resolver drivers command) -- --skip the_kernel_takes'
+
+extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich ucx-client-server probe-2.28) \
+	target/released target/prometheus target/rdma-core
+
+$(TESTS)/all-to-all.%: capi-tests/programs/all-to-all.c
+	mpicc.$* -O2 -Wall -Wextra -Werror -o $@ $<
+
+$(TESTS)/ucx-client-server:
+	$(CC) -o $@ $(UCX_EXAMPLES)/ucp_client_server.c -lucp -lucs
+
+$(TESTS)/probe-2.28: capi-tests/programs/probe.c $(COMMON) | target/rdma-core
+	packaging/cross x86_64 sh -c '$$CC -pthread -Iinclude -Itarget/rdma-core/include -o $@ $(filter %.c,$^) \
+		-Ltarget/rdma-core/lib -Wl,-rpath-link,target/rdma-core/lib -lrdmacm -ldl'
+
+target/released:
+	rm -rf $@.new && mkdir -p $@.new && git archive $(RELEASED) | tar -xC $@.new && $(MAKE) -C $@.new all && mv $@.new $@
+
+# Unpacked, since installing it would start a server.
+target/prometheus:
+	cd target && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb prometheus && rm prometheus_*.deb
+
+target/rdma-core:
+	micromamba create -q -y -p $(CURDIR)/$@ --override-channels -c conda-forge 'rdma-core>=60'

@@ -1,0 +1,24 @@
+# Prometheus rules for the output of `rdmaresolve stats --prometheus`, run as root.
+groups:
+  - name: rdmaresolve
+    rules:
+      - alert: RdmaresolveServiceDown
+        expr: rdmaresolve_service_up == 0
+        for: 5m
+        annotations:
+          summary: The service on {{ $labels.instance }} is not running, so jobs there ask the SA.
+      - alert: RdmaresolveTableEmptied
+        # A large fabric fills slowly at first, and one with QoS on never does.
+        expr: rdmaresolve_table_fill_ratio < 0.5 and max_over_time(rdmaresolve_table_fill_ratio[1d]) > 0.9
+        for: 30m
+        annotations:
+          summary: The table on {{ $labels.instance }} was full and is not. The service's log says why.
+      - alert: RdmaresolveSaBehind
+        expr: rdmaresolve_backlog > 0 and rdmaresolve_sa_reply_seconds > 0.5
+        for: 5m
+        annotations:
+          summary: Routes on {{ $labels.instance }} are queueing for a slow SA.
+      - alert: RdmaresolveSaSilent
+        expr: increase(rdmaresolve_grace_routes_total[10m]) > 0
+        annotations:
+          summary: Routes on {{ $labels.instance }} were given past their ttl, since the SA did not answer.
