@@ -9,6 +9,7 @@
 #include <arpa/inet.h>
 #include <assert.h>
 #include <dlfcn.h>
+#include <infiniband/ib.h>
 #include <infiniband/sa.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
@@ -72,26 +73,39 @@ struct contender {
 	bool gives_route;
 };
 
-/* The floor: the four blocks of a result with a route, allocated, filled and freed. */
-static struct rdma_addrinfo *model;
+enum form { BY_NAME, BY_ADDRESS, BY_HINTS, BY_LONG_NAME, BY_IPV6, BY_GID, WITH_SOURCE, FORMS };
+static const char *const rows[] = { "name", "address", "hints", "long", "ipv6", "gid", "source" };
+
+/* The floor: the blocks of our result, allocated, filled and freed. */
+static struct rdma_addrinfo *models[FORMS];
 
 static void *copy(const void *bytes, size_t size)
 {
 	return memcpy(malloc(size), bytes, size);
 }
 
-static __attribute__((noipa)) int floor_resolve(const char *node, const char *service, const struct rdma_addrinfo *hints,
-						struct rdma_addrinfo **result)
+static inline int copy_model(enum form form, size_t address_size, struct rdma_addrinfo **result)
 {
-	struct rdma_addrinfo *info = copy(model, sizeof(*info));
+	struct rdma_addrinfo *model = models[form], *info = copy(model, sizeof(*info));
 
-	(void)node, (void)service, (void)hints;
-	info->ai_src_addr = copy(model->ai_src_addr, sizeof(struct sockaddr_in));
-	info->ai_dst_addr = copy(model->ai_dst_addr, sizeof(struct sockaddr_in));
-	info->ai_route = copy(model->ai_route, sizeof(struct ibv_path_data));
+	info->ai_dst_addr = copy(model->ai_dst_addr, address_size);
+	if (form != BY_GID) {
+		info->ai_src_addr = copy(model->ai_src_addr, address_size);
+		info->ai_route = copy(model->ai_route, sizeof(struct ibv_path_data));
+	}
 	*result = info;
 	return 0;
 }
+
+#define FLOOR(name, form, address) \
+	static __attribute__((noipa)) int name(const char *node, const char *service, const struct rdma_addrinfo *hints, \
+					       struct rdma_addrinfo **result) \
+	{ \
+		return (void)node, (void)service, (void)hints, copy_model(form, sizeof(address), result); \
+	}
+FLOOR(floor_resolve, BY_ADDRESS, struct sockaddr_in)
+FLOOR(floor_resolve_ipv6, BY_IPV6, struct sockaddr_in6)
+FLOOR(floor_resolve_gid, BY_GID, struct sockaddr_ib)
 
 static __attribute__((noipa)) void floor_release(struct rdma_addrinfo *info)
 {
@@ -102,12 +116,12 @@ static __attribute__((noipa)) void floor_release(struct rdma_addrinfo *info)
 }
 
 static struct contender ours = { .name = "ours", .gives_route = true }, stock;
-static const struct contender floor_of_all = { "floor", floor_resolve, floor_release, true };
+static const struct contender floor_of_all = { "floor", floor_resolve, floor_release, true },
+			      floor_of_ipv6 = { "floor", floor_resolve_ipv6, floor_release, true },
+			      floor_of_gid = { "floor", floor_resolve_gid, floor_release, true };
 static typeof(&rdmaresolve_get_counters) get_counters;
 
 /* ---- Timing */
-
-enum form { BY_NAME, BY_ADDRESS, BY_HINTS, BY_LONG_NAME };
 
 static struct call peers[PEERS];
 
@@ -128,12 +142,15 @@ static void pin(int cpu)
 	assert(!sched_setaffinity(0, sizeof(set), &set));
 }
 
-/* Returns whether the result had a route. */
-static inline bool call(const struct contender *who, enum form form, struct call *peer)
+static inline struct rdma_addrinfo *resolve(const struct contender *who, enum form form, struct call *peer)
 {
-	static const struct rdma_addrinfo plain = { .ai_port_space = RDMA_PS_TCP };
+	static const char *const nodes[] = { [BY_NAME] = "node1023", [BY_LONG_NAME] = "node1023.hsn.cluster.of.a.site.example.org",
+		[BY_IPV6] = "fd00::400", [BY_GID] = "fe80::2:c903:0:400", [WITH_SOURCE] = "node1023" };
+	static struct sockaddr_in source = { .sin_family = AF_INET, .sin_addr = { 0x010012c6 } };
+	static const struct rdma_addrinfo plain = { .ai_port_space = RDMA_PS_TCP },
+		by_gid = { .ai_flags = RAI_FAMILY | RAI_NUMERICHOST, .ai_family = AF_IB, .ai_port_space = RDMA_PS_TCP },
+		from_source = { .ai_port_space = RDMA_PS_TCP, .ai_src_len = sizeof(source), .ai_src_addr = (void *)&source };
 	struct rdma_addrinfo *info;
-	bool routed;
 
 	if (form == BY_HINTS) {
 		struct rdma_addrinfo hints = plain;
@@ -142,11 +159,18 @@ static inline bool call(const struct contender *who, enum form form, struct call
 		hints.ai_dst_len = sizeof(peer->address);
 		assert(!who->resolve(NULL, NULL, &hints, &info));
 	} else {
-		const char *name = form == BY_NAME ? "node1023" : "node1023.ib.cluster.of.some.example.org";
-
-		assert(!who->resolve(form == BY_ADDRESS ? peer->node : name, "7471", &plain, &info));
+		assert(!who->resolve(nodes[form] ?: peer->node, "7471", form == BY_GID ? &by_gid : form == WITH_SOURCE ? &from_source : &plain,
+				     &info));
 	}
-	routed = info->ai_route_len;
+	return info;
+}
+
+/* Returns whether the result had a route. Only the kernel can give a GID one, and there is none here. */
+static inline bool call(const struct contender *who, enum form form, struct call *peer)
+{
+	struct rdma_addrinfo *info = resolve(who, form, peer);
+	bool routed = info->ai_route_len || form == BY_GID;
+
 	who->release(info);
 	return routed;
 }
@@ -278,15 +302,19 @@ static void report(const char *row, const struct contender *who, double value)
 static void one_round(void)
 {
 	const struct contender *all[] = { &floor_of_all, &ours, &stock };
-	const char *rows[] = { "name", "address", "hints" };
 
 	for (int turn = 0; turn < 15; turn++)
 		for (int n = ours.resolve ? 0 : 2; n < 3; n++)
 			report(rows[turn % 3], all[n], time_hits(all[n], turn % 3, 1));
 	if (!ours.resolve)
 		return;
-	for (int turn = 0; turn < 10; turn++)
-		report("long", all[turn % 2], time_hits(all[turn % 2], BY_LONG_NAME, 1));
+	for (int turn = 0; turn < 5; turn++)
+		for (enum form form = BY_LONG_NAME; form < FORMS; form++) {
+			const struct contender *least = form == BY_IPV6 ? &floor_of_ipv6 : form == BY_GID ? &floor_of_gid : &floor_of_all;
+
+			report(rows[form], least, time_hits(least, form, 1));
+			report(rows[form], &ours, time_hits(&ours, form, 1));
+		}
 	for (int n = 0; n < 3; n++) {
 		report("threads", all[n], time_hits(all[n], BY_ADDRESS, 1) / time_accompanied(all[n], false, false));
 		/* A forked child would share stock's one connection to ibacm. */
@@ -327,8 +355,10 @@ int main(int argc, char **argv)
 		ours.resolve = dlsym(library, "rdma_getaddrinfo");
 		ours.release = dlsym(library, "rdma_freeaddrinfo");
 		get_counters = dlsym(library, "rdmaresolve_get_counters");
-		warm(&ours, BY_ADDRESS, 1);
-		assert(!ours.resolve(peers[0].node, "7471", &(struct rdma_addrinfo){ .ai_port_space = RDMA_PS_TCP }, &model));
+		for (enum form form = 0; form < FORMS; form++) {
+			warm(&ours, form, 1);
+			models[form] = resolve(&ours, form, peers);
+		}
 	}
 	for (int round = atoi(getenv("ROUNDS") ?: "5"); round--;)
 		one_round();

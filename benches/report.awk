@@ -1,4 +1,4 @@
-# Turns "ROW CONTENDER VALUE" samples into Markdown tables, and a chart in the file `chart`.
+# Turns "ROW CONTENDER VALUE" samples into Markdown tables.
 
 { samples[$1, $2, ++count[$1, $2]] = $3 }
 
@@ -35,63 +35,101 @@ function ratio(row, a, b,    i) {
     return median("ratio", a)
 }
 
-function bar(y, label, value, colour) {
-    width = 110 * log(value) / log(10)
-    printf "<text x='205' y='%d' text-anchor='end'>%s</text>", y + 13, label >chart
-    printf "<rect x='215' y='%d' width='%.0f' height='17' fill='%s'/>", y, width, colour >chart
-    printf "<text x='%.0f' y='%d'>%s ns</text>\n", 221 + width, y + 13, number(value) >chart
+function job_cells(row, who) {
+    return number(median(row "_resolved", who)) " | " number(median(row "_queries", who)) " | " sprintf("%.1f", median(row "_seconds", who))
 }
 
-function draw(    n, y) {
-    print "<svg xmlns='http://www.w3.org/2000/svg' width='840' height='380' font-family='sans-serif' font-size='13'>" >chart
-    print "<rect width='840' height='380' fill='white'/>" >chart
-    print "<text x='10' y='22' font-size='15'>Warm rdma_getaddrinfo and free, native (logarithmic scale from 1 ns)</text>" >chart
-    for (n = 1; n <= 3; n++) {
-        y = 110 * n - 55
-        printf "<text x='10' y='%d' font-weight='bold'>By %s</text>\n", y - 4, forms[n] >chart
-        bar(y, "floor: malloc, copy, free", median(forms[n], "floor"), "#bbb")
-        bar(y + 21, "rdmaresolve", median(forms[n], "ours"), "#1769aa")
-        bar(y + 42, "stock, no route", median(forms[n], "stock"), "#888")
-        bar(y + 63, "stock with ibacm", median(forms[n], "ibacm"), "#555")
+function job(label, known, cold, who) {
+    print "| " label " | " job_cells(known, who) " | " job_cells(cold, who) " |"
+}
+
+function job_head(first) {
+    print "| " first " | Routes of 1,600 | SA queries | Seconds | Cold: routes | SA queries | Seconds |\n|---|---|---|---|---|---|---|"
+}
+
+function agreement(title, row, who,    lab, model) {
+    lab = median(row, who)
+    model = median("model_" row, who)
+    target("Simulator / lab: " title " (" number(model) " / " number(lab) "), % off", 100 * (model > lab ? model - lab : lab - model) / lab, "at most", 25)
+}
+
+function jobs(    n, s) {
+    print "### Job start, measured in the lab\n"
+    job_head("")
+    for (n = 1; n <= 5; n++) job(labels[n], "known", "cold", contenders[n])
+    print "\n### Job start, simulated\n"
+    job_head("Nodes")
+    for (s = 1; s <= 3; s++)
+        for (n = 1; n <= 4; n++) job(sizes[s] ": " labels[n], "known_" sizes[s], "cold_" sizes[s], contenders[n])
+    print "\n### A week of the service, simulated\n"
+    print "| Nodes | Hours to the last first fill | Time with a full table, % | Share of the SA, % | Hosts that get reports |\n|---|---|---|---|---|"
+    for (s = 1; s <= 3; s++) {
+        row = "week_" sizes[s]
+        print "| " sizes[s] " | " cell(row, "fill_hours") " | " sprintf("%.2f", median(row, "full_percent")) " | " cell(row, "sa_percent") " | " cell(row, "subscriptions") " |"
     }
-    print "</svg>" >chart
 }
 
-END {
-    split("name address hints", forms)
+function calls(    n) {
+    print "\n### Single calls\n"
     print "| Measure: median (quartiles) | Floor | Ours | Stock | Stock with ibacm |\n|---|---|---|---|---|"
-    for (n = 1; n <= 3; n++) measured(forms[n], "Hit by " forms[n] ", ns")
-    measured("long", "Hit by a name of 39 bytes, ns")
+    for (n = 1; n <= 7; n++) measured(forms[n], "Hit " titles[n] ", ns")
     measured("spread", "Hit among 10,000 peers, ns")
     measured("writer", "Hit beside a busy writer, ns")
     measured("tail", "99.9th percentile of a hit, ns")
     measured("threads", "Speed kept beside a second thread")
     measured("processes", "Speed kept beside a second process")
     measured("load", "Load time, us")
-    measured("warm", "Lab: warm route, us")
-    measured("warm-beside-ibacm", "Lab: warm route while ibacm runs, us")
+    measured("warm", "Lab: confirmed route, us")
+    measured("warm-beside-ibacm", "Lab: confirmed route while ibacm runs, us")
+    measured("probed", "Lab: route that needs a probe, us")
     measured("cold", "Lab: cold route, us")
     measured("roce", "Lab: RoCE route, us")
+    measured("first", "Lab: a user's first process, with one route, ms")
+    measured("idle", "Lab: 16 processes x 500 peers, idle SA, ms")
     measured("memory", "Lab: private memory after 1,000 peers, kB")
     measured("queries", "Lab: SA queries, 16 processes x 1,000 peers")
     print "| The same with our service | | " cell("queries", "service") " | | |"
+}
 
-    print "\n| Ratio or amount | Measured | Target | |\n|---|---|---|---|"
-    for (n = 1; n <= 3; n++) target("Hit by " forms[n] " / floor", ratio(forms[n], "ours", "floor"), "at most", 2)
-    target("Hit by a name of 39 bytes / floor", ratio("long", "ours", "floor"), "at most", 2)
-    for (n = 1; n <= 3; n++) target("ibacm / hit, by " forms[n], ratio(forms[n], "ibacm", "ours"), "at least", n == 1 ? 1000 : 150)
+function targets(    n) {
+    print "\n### Targets\n\n| Ratio or amount | Measured | Target | |\n|---|---|---|---|"
+    target("Busy SA: job start / the limit of 4 s", median("known_seconds", "ours") / 4, "at most", 1.15)
+    target("Busy SA: queries / distinct paths", median("known_queries", "ours") / 200, "at most", 1.05)
+    target("Silent SA: queries for 8 x 30 routes", median("silent_queries", "ours"), "at most", 100)
+    target("Silent SA: time to the last error / timeout", median("silent_seconds", "ours") / 2, "at most", 1.2)
+    target("Idle SA, 16 processes x 500 peers / stock", ratio("idle", "ours", "stock"), "at most", 0.5)
+    target("A user's first process / stock", ratio("first", "ours", "stock"), "at most", 1.2)
+    target("Cold route / stock", ratio("cold", "ours", "stock"), "at most", 1.1)
+    target("Route that needs a probe / stock", ratio("probed", "ours", "stock"), "at most", 1)
+    target("Confirmed route / setting a known path", ratio("warm", "ours", "floor"), "at most", 1.1)
+    target("Confirmed route: stock / ours", ratio("warm", "stock", "ours"), "at least", 8)
+    target("RoCE route / stock", ratio("roce", "ours", "stock"), "at most", 1.05)
+    for (n = 1; n <= 7; n++) target("Hit " titles[n] " / floor", ratio(forms[n], "ours", "floor"), "at most", n <= 3 ? 1.4 : 1.5)
+    target("ibacm / hit, by name", ratio("name", "ibacm", "ours"), "at least", 1000)
     target("Hit by address / stock with no route", ratio("address", "ours", "stock"), "at most", 1)
     target("Two threads' scaling / the floor's", ratio("threads", "ours", "floor"), "at least", 0.95)
     target("Two processes' scaling / the floor's", ratio("processes", "ours", "floor"), "at least", 0.95)
     target("10,000 peers / one", ratio("spread", "ours", "alone"), "at most", 2)
     target("Beside a writer / alone", ratio("writer", "ours", "alone"), "at most", 1.5)
     target("99.9th percentile, ns", median("tail", "ours"), "at most", 1000)
-    target("Warm route: stock / ours", ratio("warm", "stock", "ours"), "at least", 8)
-    target("Warm route: ibacm / ours", ratio("warm-beside-ibacm", "ibacm", "ours"), "at least", 8)
-    target("Warm route / setting a known path", ratio("warm", "ours", "floor"), "at most", 1.15)
-    target("Cold route / stock", ratio("cold", "ours", "stock"), "at most", 1.25)
-    target("RoCE route / stock", ratio("roce", "ours", "stock"), "at most", 1.05)
-    target("Load time over an empty cdylib, us", median("load", "ours") - median("load", "floor"), "at most", 100)
+    target("Load time over an empty cdylib, us", median("load", "ours") - median("load", "floor"), "at most", 30)
     target("Private memory of the whole process, kB", median("memory", "ours"), "at most", 2000)
+    agreement("stock's routes", "known_resolved", "stock")
+    agreement("stock's queries", "known_queries", "stock")
+    agreement("our queries", "known_queries", "ours")
+    agreement("our seconds", "known_seconds", "ours")
+    agreement("stock's queries to a silent SA", "silent_queries", "stock")
+    agreement("our queries to a silent SA", "silent_queries", "ours")
+}
+
+END {
+    split("name address hints long ipv6 gid source", forms)
+    split("by name|by address|by hints|by a name of 42 bytes|by IPv6 address|by GID, with no route|with a source hint", titles, "|")
+    split("stock ibacm ours service guarded", contenders)
+    split("stock|ibacm|preload only|service, table full|service, denied its table", labels, "|")
+    split("1000 10000 40000", sizes)
+    jobs()
+    calls()
+    targets()
     draw()
 }

@@ -7,12 +7,16 @@
  *   warm     the median for a peer that has been resolved before; the floor sets a path that it has
  *   roce     the same over RoCE
  *   cold     the mean over 1,000 new peers, with all of the library's set-up
+ *   probed   the median for peers that are in the table, and were last seen over a second ago
+ *   first    from exec to exit, for a process with one route that is its user's first
  *   memory   private kilobytes after resolving 1,000 peers by both calls; preload ours for this one
  */
 #include "../capi-tests/programs/common.h"
 
 #include <arpa/inet.h>
 #include <dlfcn.h>
+#include <spawn.h>
+#include <sys/wait.h>
 
 #define SAMPLES 1000
 #define TURN 25
@@ -92,7 +96,7 @@ static void race(int last, struct sockaddr_storage (*peer)(int sample), double (
 		for (int who = 0; who <= last; who++)
 			for (int i = first; i < first + TURN; i++)
 				contenders[who].samples[i] = time_route(&contenders[who], channel, peer(i));
-	for (int who = 0; who <= last; who++)
+	for (int who = 0; summary && who <= last; who++)
 		printf("%s %.2f\n", contenders[who].name, summary(contenders[who].samples));
 }
 
@@ -130,6 +134,41 @@ static void cold(void)
 	race(OURS, new_peer, mean);
 }
 
+static void probed(void)
+{
+	race(OURS, new_peer, NULL);
+	usleep(1100000);
+	race(OURS, new_peer, median);
+}
+
+static void one_route(void)
+{
+	CHECK(dlid_of_node(5, 1));
+}
+
+static double time_process(const char *preload)
+{
+	char *arguments[] = { "/proc/self/exe", "one-route", NULL }, *variable;
+	double began;
+	int status;
+	pid_t child;
+
+	CHECK(asprintf(&variable, "LD_PRELOAD=%s", preload) > 0 && !system("rm -rf /dev/shm/rdmaresolve-1000"));
+	began = now_ms();
+	CHECK(!posix_spawn(&child, arguments[0], NULL, NULL, arguments, (char *[]){ variable, NULL }));
+	CHECK(waitpid(child, &status, 0) == child && !status);
+	free(variable);
+	return now_ms() - began;
+}
+
+static void first(void)
+{
+	for (int run = 0; run < 5; run++) {
+		printf("stock %.2f\n", time_process(""));
+		printf("ours %.2f\n", time_process(getenv("LIBRARY")));
+	}
+}
+
 static void memory(void)
 {
 	for (int i = 0; i < SAMPLES; i++) {
@@ -145,7 +184,8 @@ static void memory(void)
 
 int main(int argc, char **argv)
 {
-	static const struct test_case cases[] = { { "warm", warm }, { "roce", roce }, { "cold", cold }, { "memory", memory } };
+	static const struct test_case cases[] = { { "warm", warm }, { "roce", roce }, { "cold", cold }, { "probed", probed },
+		{ "first", first }, { "one-route", one_route }, { "memory", memory } };
 
 	return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -19,11 +19,15 @@ test-cross:
 	packaging/cross aarch64 sh -c 'cargo test --locked --target-dir target/cross --target $$TRIPLE \
 		$(addprefix -p rdmaresolve-,wire tables engine simulator resolver drivers command) -- --skip the_kernel_takes'
 
-extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich ucx-client-server probe-2.28) \
+extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich all-to-all.ofi ucx-client-server probe-2.28) \
 	target/released target/prometheus target/rdma-core
 
 $(TESTS)/all-to-all.%: capi-tests/programs/all-to-all.c
 	mpicc.$* -O2 -Wall -Wextra -Werror -o $@ $<
+
+# Debian builds MPICH for UCX only.
+$(TESTS)/all-to-all.ofi: capi-tests/programs/all-to-all.c | target/mpich
+	$(CC) -Itarget/mpich/include -o $@ $< -Ltarget/mpich/lib -Wl,-rpath,$(CURDIR)/target/mpich/lib -lmpi
 
 $(TESTS)/ucx-client-server:
 	$(CC) -o $@ $(UCX_EXAMPLES)/ucp_client_server.c -lucp -lucs
@@ -39,5 +43,5 @@ target/released:
 target/prometheus:
 	cd target && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb prometheus && rm prometheus_*.deb
 
-target/rdma-core:
-	micromamba create -q -y -p $(CURDIR)/$@ --override-channels -c conda-forge 'rdma-core>=60'
+target/rdma-core target/mpich:
+	micromamba create -q -y -p $(CURDIR)/$@ --override-channels -c conda-forge $(@F) 'rdma-core>=60'

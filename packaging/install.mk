@@ -84,3 +84,4 @@ archive: all
 dist: all
 	rm -rf target/dist && mkdir target/dist
 	for arch in x86_64 aarch64; do packaging/cross $$arch $(MAKE) archive deb rpm || exit; done
+	! readelf -d target/cross/*/release/librdmaresolve.so target/cross/*/release/rdmaresolve | grep PATH

@@ -39,24 +39,26 @@ open_mpi() {
 test_open_mpi_on_libfabric() { compare open_mpi --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm'; gains; }
 test_open_mpi_on_ucx() { compare open_mpi --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=ib,self; asks_nothing; }
 
+# mpich LAUNCHER BUILD
 mpich() {
-    mpiexec.mpich -launcher ssh -launcher-exec "$ON_NODE" -iface ib0 -hosts client:3,server:3 \
-        env LD_PRELOAD="$PRELOAD" $T/all-to-all.mpich | grep '6 ranks talked'
+    "$1" -launcher ssh -launcher-exec "$ON_NODE" -iface ib0 -hosts client:3,server:3 \
+        env LD_PRELOAD="$PRELOAD" "$T/all-to-all.$2" | grep '6 ranks talked'
 }
-test_mpich() { compare mpich; gains; }
+test_mpich_on_libfabric() { MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER='verbs;ofi_rxm' compare mpich target/mpich/bin/mpiexec ofi; gains; }
+test_mpich_on_ucx() { UCX_TLS=ib,self compare mpich mpiexec.mpich mpich; asks_nothing; }
 
-# pair SERVER_COMMAND CLIENT_COMMAND: five runs, since one connection has nothing to share.
+# pair SERVER_COMMAND CLIENT_COMMAND: three runs, since one connection has nothing to share.
 pair() {
-    for _ in {1..5}; do
+    for _ in {1..3}; do
         "$ON_NODE" server exec "$1" &
-        eventually is_listening $!
+        eventually is_listening
         LD_PRELOAD=$PRELOAD timeout 100 bash -c "$2" || return
-        kill $! 2>/dev/null
+        kill -KILL $! 2>/dev/null
         wait $!
     done
     true
 }
-is_listening() { listening server "$1" || ip netns exec server ss -ltnp | grep -q "pid=$1,"; }
+is_listening() { has "$(ip netns exec server rdma resource show cm_id; ip netns exec server ss -ltn)" LISTEN; }
 
 test_libfabric() { compare pair 'fi_pingpong -p verbs -e msg -I 1 -S 64' 'fi_pingpong -p verbs -e msg -I 1 -S 64 198.18.0.2'; only_the_service_gains; }
 

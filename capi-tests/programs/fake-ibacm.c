@@ -15,14 +15,14 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { SOURCE = 1, IPV4 = 2, PATH = 0x10, MOST_CLIENTS = 256 };
+enum { SOURCE = 1, IPV4 = 2, IPV6 = 3, PATH = 0x10, MOST_CLIENTS = 256 };
 
 struct entry {
 	uint32_t flags;
 	uint16_t type, reserved;
 	union {
 		struct ibv_path_record path;
-		uint32_t address;
+		uint32_t address, words[4];
 	};
 };
 
@@ -37,7 +37,7 @@ struct message {
 static void answer(struct message *message)
 {
 	struct entry asked = message->entries[message->entries[0].flags & SOURCE];
-	uint16_t peer = asked.type == PATH ? be64toh(asked.path.dgid.global.interface_id) : ntohl(asked.address);
+	uint16_t peer = asked.type == PATH ? be64toh(asked.path.dgid.global.interface_id) : ntohl(asked.words[asked.type == IPV6 ? 3 : 0]);
 	struct ibv_path_record path = { .slid = htons(1), .dlid = htons(peer), .pkey = 0xffff, .reversible_numpath = 0x80,
 		.mtu = 0x85, .rate = 0x87, .packetlifetime = 0x92 };
 
@@ -46,6 +46,8 @@ static void answer(struct message *message)
 	path.dgid.global.interface_id = htobe64(0x0002c90300000000 | peer);
 	message->entries[0] = (struct entry){ .flags = 0x2b, .type = PATH, .path = path };
 	message->entries[1] = (struct entry){ .flags = SOURCE, .type = IPV4, .address = inet_addr("198.18.0.1") };
+	if (asked.type == IPV6)
+		message->entries[1] = (struct entry){ .flags = SOURCE, .type = IPV6, .words = { htonl(0xfd000000), 0, 0, htonl(1) } };
 	message->length = 16 + 2 * sizeof(struct entry);
 }
 

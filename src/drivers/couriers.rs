@@ -21,7 +21,7 @@ const ADDRESS_TIMEOUT: Duration = Duration::from_millis(250);
 /// The kernel resends after a tenth of this, by when the engine has cancelled the errand.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(200);
 
-enum Stage {
+enum Leg {
     /// With the ends that the address must lead to.
     BeforeQuery(Endpoints),
     Query,
@@ -33,7 +33,7 @@ enum Stage {
 pub struct Couriers {
     /// The kernel lets only those use it who have the credentials that it was opened with.
     channel: Option<Channel>,
-    trips: BTreeMap<u32, (ErrandId, KernelId, Stage)>,
+    trips: BTreeMap<u32, (ErrandId, KernelId, Leg)>,
     questions: Vec<(ErrandId, Question)>,
     outcomes: Vec<(ErrandId, Outcome)>,
 }
@@ -78,7 +78,7 @@ impl Couriers {
         self.start(
             errand,
             &Target::new(target.source, target.destination, space, target.tos),
-            Stage::BeforeQuery(ends),
+            Leg::BeforeQuery(ends),
         );
     }
 
@@ -87,7 +87,7 @@ impl Couriers {
             [ends.sgid, ends.dgid].map(|gid| SockAddr::ib(gid, ends.pkey).with_port_in(PortSpace::UDP, 0));
         // A hop limit adds a GRH, and a port takes such a packet only if the GID is its own.
         let path = PathRecord { flow_label_hop_limit: (path.flow_label_hop_limit.get() | 1).into(), ..path };
-        self.start(errand, &Target::new(source, destination, PortSpace::UDP, 0), Stage::BeforeProbe(path));
+        self.start(errand, &Target::new(source, destination, PortSpace::UDP, 0), Leg::BeforeProbe(path));
     }
 
     /// Destroying an id cancels its packet.
@@ -129,34 +129,34 @@ impl Couriers {
         }
     }
 
-    fn start(&mut self, errand: ErrandId, target: &Target, stage: Stage) {
+    fn start(&mut self, errand: ErrandId, target: &Target, leg: Leg) {
         let started = self
             .create_id(target.space)
             .and_then(|id| id.resolve(target, ADDRESS_TIMEOUT).map(|()| id).inspect_err(|_| id.destroy()));
         match started {
-            Ok(id) => self.trips.extend([(id.handle, (errand, id, stage))]),
+            Ok(id) => self.trips.extend([(id.handle, (errand, id, leg))]),
             Err(error) => self.outcomes.push((errand, not_sent(&error))),
         }
     }
 
     fn advance(&mut self, event: &KernelEvent) {
-        let Some((errand, id, stage)) = self.trips.remove(&event.handle) else { return };
+        let Some((errand, id, leg)) = self.trips.remove(&event.handle) else { return };
         let sent = |result: io::Result<()>, next| result.map(|()| (Outcome::Left, Some(next)));
-        let step = match (stage, event.kind) {
-            (Stage::BeforeQuery(ends), cm_event::ADDR_RESOLVED) => match id.endpoints() {
-                Ok(found) if found == ends => sent(id.resolve_route(ROUTE_TIMEOUT), Stage::Query),
+        let step = match (leg, event.kind) {
+            (Leg::BeforeQuery(ends), cm_event::ADDR_RESOLVED) => match id.endpoints() {
+                Ok(found) if found == ends => sent(id.resolve_route(ROUTE_TIMEOUT), Leg::Query),
                 other => other.and(Err(Errno::STALE.into())),
             },
-            (Stage::Query, cm_event::ROUTE_RESOLVED) => id.path().map(|path| (Outcome::Path(path, Term::Short), None)),
-            (Stage::Query, cm_event::ROUTE_ERROR) => Ok((outcome_of_route_error(event.status), None)),
-            (Stage::BeforeProbe(path), cm_event::ADDR_RESOLVED) => {
-                sent(id.set_path(&path).and_then(|()| id.connect()), Stage::Probe)
+            (Leg::Query, cm_event::ROUTE_RESOLVED) => id.path().map(|path| (Outcome::Path(path, Term::Short), None)),
+            (Leg::Query, cm_event::ROUTE_ERROR) => Ok((outcome_of_route_error(event.status), None)),
+            (Leg::BeforeProbe(path), cm_event::ADDR_RESOLVED) => {
+                sent(id.set_path(&path).and_then(|()| id.connect()), Leg::Probe)
             }
-            (Stage::Probe, cm_event::ROUTE_RESOLVED) => {
-                return self.trips.extend([(id.handle, (errand, id, Stage::Probe))]);
+            (Leg::Probe, cm_event::ROUTE_RESOLVED) => {
+                return self.trips.extend([(id.handle, (errand, id, Leg::Probe))]);
             }
             // A negative status is our own kernel's.
-            (Stage::Probe, cm_event::UNREACHABLE | cm_event::ESTABLISHED) if event.status >= 0 => {
+            (Leg::Probe, cm_event::UNREACHABLE | cm_event::ESTABLISHED) if event.status >= 0 => {
                 Ok((Outcome::Confirmed, None))
             }
             _ => Err(event.error()),
@@ -168,7 +168,7 @@ impl Couriers {
         });
         self.outcomes.push((errand, outcome));
         match next {
-            Some(stage) => self.trips.extend([(id.handle, (errand, id, stage))]),
+            Some(leg) => self.trips.extend([(id.handle, (errand, id, leg))]),
             None => id.destroy(),
         }
     }

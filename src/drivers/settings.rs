@@ -110,7 +110,7 @@ impl Settings {
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         const SECOND: Duration = Duration::from_secs(1);
-        let value = Value { key, text: value.strip_prefix('"').and_then(|v| v.strip_suffix('"')).unwrap_or(value) };
+        let value = SettingText { key, text: value.strip_prefix('"').and_then(|v| v.strip_suffix('"')).unwrap_or(value) };
         match key {
             "disable" => self.disable = value.switch()?,
             "log" => self.log = value.log_target()?,
@@ -140,12 +140,12 @@ pub fn parse_time(text: &str, bare_unit: &str) -> Result<Duration, humantime::Du
     humantime::parse_duration(&format!("{}{unit}", text.to_ascii_lowercase()))
 }
 
-struct Value<'a> {
+struct SettingText<'a> {
     key: &'a str,
     text: &'a str,
 }
 
-impl Value<'_> {
+impl SettingText<'_> {
     fn is(&self, word: &str) -> bool {
         self.text.eq_ignore_ascii_case(word)
     }

@@ -55,7 +55,7 @@ pub enum SaEvent {
     Trap(Notice),
 }
 
-struct Job {
+struct Exchange {
     request: SaRequest,
     /// Set if the engine decides about resending.
     errand: Option<ErrandId>,
@@ -70,8 +70,8 @@ pub struct SaClient {
     sa: MadAddress,
     redirected: Option<MadAddress>,
     pkeys: Vec<PKey>,
-    queue: VecDeque<Job>,
-    in_flight: Vec<Job>,
+    queue: VecDeque<Exchange>,
+    in_flight: Vec<Exchange>,
     acknowledgements: Vec<Packet>,
     transaction: u32,
     random: Rng,
@@ -92,7 +92,7 @@ impl SaClient {
     }
 
     pub fn submit(&mut self, request: SaRequest, errand: Option<ErrandId>) {
-        self.queue.push_back(Job {
+        self.queue.push_back(Exchange {
             request,
             errand,
             tries: 0,
@@ -103,8 +103,8 @@ impl SaClient {
     }
 
     pub fn cancel(&mut self, errand: ErrandId) {
-        self.queue.retain(|job| job.errand != Some(errand));
-        self.in_flight.retain(|job| job.errand != Some(errand));
+        self.queue.retain(|exchange| exchange.errand != Some(errand));
+        self.in_flight.retain(|exchange| exchange.errand != Some(errand));
     }
 
     /// Gives up on every request.
@@ -115,7 +115,7 @@ impl SaClient {
 
     /// When there is next something to do, if no packet comes.
     pub fn next_due(&self) -> Moment {
-        self.in_flight.iter().chain(&self.queue).map(|job| job.due).min().unwrap_or(Moment::NEVER)
+        self.in_flight.iter().chain(&self.queue).map(|exchange| exchange.due).min().unwrap_or(Moment::NEVER)
     }
 
     /// A packet, and how long the kernel should wait for its reply.
@@ -123,17 +123,17 @@ impl SaClient {
         if let Some(packet) = self.acknowledgements.pop() {
             return Some((packet, Duration::ZERO));
         }
-        let index = self.queue.iter().position(|job| job.due <= now)?;
-        let job = self.queue.remove(index)?;
-        let timeout = if job.request.is_bulk() {
+        let index = self.queue.iter().position(|exchange| exchange.due <= now)?;
+        let exchange = self.queue.remove(index)?;
+        let timeout = if exchange.request.is_bulk() {
             BULK_TIMEOUT
         } else {
-            job.errand.map_or(TIMEOUT * (1 << job.tries), |_| LONGEST_REPLY)
+            exchange.errand.map_or(TIMEOUT * (1 << exchange.tries), |_| LONGEST_REPLY)
         };
         self.transaction = self.transaction.wrapping_add(1);
-        let mad = job.request.encode(self.transaction);
+        let mad = exchange.request.encode(self.transaction);
         let due = now + timeout + GRACE;
-        self.in_flight.push(Job { tries: job.tries + 1, transaction: self.transaction, sent_at: now, due, ..job });
+        self.in_flight.push(Exchange { tries: exchange.tries + 1, transaction: self.transaction, sent_at: now, due, ..exchange });
         Some((Packet { address: self.redirected.unwrap_or(self.sa), mad, timed_out: false }, timeout))
     }
 
@@ -144,40 +144,40 @@ impl SaClient {
             self.acknowledgements.push(Packet { address, mad: reply.acknowledgement(), timed_out: false });
             return reply.notice().map(SaEvent::Trap);
         }
-        let index = self.in_flight.iter().position(|job| job.transaction == header.transaction.get())?;
-        let job = self.in_flight.swap_remove(index);
+        let index = self.in_flight.iter().position(|exchange| exchange.transaction == header.transaction.get())?;
+        let exchange = self.in_flight.swap_remove(index);
         match header.status.get() {
-            _ if packet.timed_out => self.retry(job, SaError::Silent, now),
+            _ if packet.timed_out => self.retry(exchange, SaError::Silent, now),
             code if code & status::REDIRECT != 0 => {
                 self.redirected = reply.redirect().map(|redirect| self.follow(&redirect));
-                self.retry(job, SaError::Refused(code), now)
+                self.retry(exchange, SaError::Refused(code), now)
             }
-            code if code & status::BUSY != 0 || code == status::NO_RESOURCES => self.retry(job, SaError::Busy, now),
-            0 => Some(job.done(Ok(reply))),
-            code => Some(job.done(Err(SaError::Refused(code)))),
+            code if code & status::BUSY != 0 || code == status::NO_RESOURCES => self.retry(exchange, SaError::Busy, now),
+            0 => Some(exchange.done(Ok(reply))),
+            code => Some(exchange.done(Err(SaError::Refused(code)))),
         }
     }
 
     pub fn expire(&mut self, now: Moment) -> Vec<SaEvent> {
-        let late: Vec<_> = self.in_flight.extract_if(.., |job| job.due <= now).collect();
-        late.into_iter().filter_map(|job| self.retry(job, SaError::Silent, now)).collect()
+        let late: Vec<_> = self.in_flight.extract_if(.., |exchange| exchange.due <= now).collect();
+        late.into_iter().filter_map(|exchange| self.retry(exchange, SaError::Silent, now)).collect()
     }
 
     /// Backs off with jitter, so that nodes that failed together do not return together.
-    fn retry(&mut self, job: Job, error: SaError, now: Moment) -> Option<SaEvent> {
+    fn retry(&mut self, exchange: Exchange, error: SaError, now: Moment) -> Option<SaEvent> {
         if error == SaError::Silent {
             self.redirected = None;
         }
         // An unanswered table may still have cost the SA its time, so the pacer decides about it.
         let is_redirected = matches!(error, SaError::Refused(_));
-        if job.tries >= TRIES
-            || job.request.is_bulk() && error == SaError::Silent
-            || job.errand.is_some() && !is_redirected
+        if exchange.tries >= TRIES
+            || exchange.request.is_bulk() && error == SaError::Silent
+            || exchange.errand.is_some() && !is_redirected
         {
-            return Some(job.done(Err(error)));
+            return Some(exchange.done(Err(error)));
         }
-        let due = now + (FIRST_BACKOFF * (1 << job.tries)).mul_f64(0.5 + self.random.f64() / 2.0);
-        self.queue.push_back(Job { due, ..job });
+        let due = now + (FIRST_BACKOFF * (1 << exchange.tries)).mul_f64(0.5 + self.random.f64() / 2.0);
+        self.queue.push_back(Exchange { due, ..exchange });
         None
     }
 
@@ -195,7 +195,7 @@ impl SaClient {
     }
 }
 
-impl Job {
+impl Exchange {
     fn done(self, result: Result<SaReply, SaError>) -> SaEvent {
         SaEvent::Done { request: self.request, errand: self.errand, asked_at: self.sent_at, result }
     }

@@ -19,13 +19,13 @@ use wire::mad::SaRequest;
 
 use crate::Shared;
 
-pub struct Link {
+pub struct PortLink {
     session: Session,
     couriers: Couriers,
     pub server: Server<KernelQuery>,
 }
 
-impl Link {
+impl PortLink {
     pub fn open(port: &Port, events: &PortEvents, shared: &Shared, pacer: Pacer) -> io::Result<Self> {
         let subnet = port.subnet().ok_or_else(|| io::Error::other(format!("the port is {}", port.state())))?;
         let (session, mut couriers) = (Session::open(port, events, true)?, Couriers::default());

@@ -1,4 +1,4 @@
-//! One local port through its ups and downs. Each change of its state ends a `Link` and begins another.
+//! One local port through its ups and downs. Each change of its state ends a `PortLink` and begins another.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -11,14 +11,14 @@ use engine::keeper::Pacer;
 use wire::Moment;
 
 use crate::Shared;
-use crate::link::Link;
+use crate::link::PortLink;
 
 const RETRY: Duration = Duration::from_secs(2);
 
 pub struct ServedPort {
     pub port: Port,
     events: Option<PortEvents>,
-    link: Option<Link>,
+    link: Option<PortLink>,
     /// When to try for a link, while there is none.
     opens_at: Moment,
     /// As the last link left it.
@@ -41,16 +41,16 @@ impl ServedPort {
         }
     }
 
-    pub fn link(&mut self) -> Option<&mut Link> {
+    pub fn link(&mut self) -> Option<&mut PortLink> {
         self.link.as_mut()
     }
 
     pub fn fds(&self) -> impl Iterator<Item = RawFd> {
-        self.events.iter().map(PortEvents::fd).chain(self.link.iter().flat_map(Link::fds))
+        self.events.iter().map(PortEvents::fd).chain(self.link.iter().flat_map(PortLink::fds))
     }
 
     pub fn next_due(&self) -> Moment {
-        self.link.as_ref().map_or(self.opens_at, Link::next_due)
+        self.link.as_ref().map_or(self.opens_at, PortLink::next_due)
     }
 
     /// False once the port has gone.
@@ -75,7 +75,7 @@ impl ServedPort {
         }
         if self.link.is_none() && clock::now() >= self.opens_at {
             let events = self.events.take().map_or_else(|| PortEvents::open(&self.port.device), Ok)?;
-            self.link = Some(Link::open(&self.port, self.events.insert(events), shared, self.pacer.clone())?);
+            self.link = Some(PortLink::open(&self.port, self.events.insert(events), shared, self.pacer.clone())?);
             self.complaint.clear();
         }
         let Some(link) = &mut self.link else { return Ok(()) };

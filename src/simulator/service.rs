@@ -1,4 +1,4 @@
-//! One host's service: what `service::Link` does with the engine.
+//! One host's service: what `service::PortLink` does with the engine.
 
 use std::time::Duration;
 

@@ -20,11 +20,11 @@ pub struct PerProcess<T> {
     /// Holds the current value's address, in a page that `fork` wipes.
     current: OnceRef<'static, AtomicU64>,
     /// Chains every value made, so that leak checkers, which skip that page, see them as reachable.
-    made: AtomicPtr<Node<T>>,
+    made: AtomicPtr<Made<T>>,
     shared: PhantomData<T>,
 }
 
-struct Node<T> {
+struct Made<T> {
     value: T,
     earlier: AtomicPtr<Self>,
 }
@@ -37,7 +37,7 @@ impl<T: Sync> PerProcess<T> {
 
     #[inline]
     pub fn get(&self) -> Option<&'static T> {
-        let node = ptr::with_exposed_provenance::<Node<T>>(self.current.get()?.load(Acquire) as usize);
+        let node = ptr::with_exposed_provenance::<Made<T>>(self.current.get()?.load(Acquire) as usize);
         // SAFETY: the word is zero or the address of a node that `get_or_make` leaked.
         unsafe { node.as_ref() }.map(|node| &node.value)
     }
@@ -49,7 +49,7 @@ impl<T: Sync> PerProcess<T> {
             return Some(value);
         }
         let current = self.current.get_or_try_init(|| Region::private(1).map(|page| &page.leak()[0])).ok()?;
-        let node = Box::into_raw(Box::new(Node { value: make()?, earlier: AtomicPtr::default() }));
+        let node = Box::into_raw(Box::new(Made { value: make()?, earlier: AtomicPtr::default() }));
         let won = current.compare_exchange(0, node.expose_provenance() as u64, AcqRel, Acquire).is_ok();
         // SAFETY: `node` came from `Box::into_raw`, and nobody else has seen it unless it won.
         unsafe {

@@ -11,19 +11,19 @@ use loom::thread;
 
 const ATTEMPTS: usize = 1;
 
-type Small<'a> = table::Table<'a, 1, 2>;
+type Modelled<'a> = table::Table<'a, 1, 2>;
 
 #[derive(Clone)]
-struct Memory(Arc<[atomic::AtomicU64]>, table::Shape);
+struct LoomSpace(Arc<[atomic::AtomicU64]>, table::Shape);
 
-impl Memory {
+impl LoomSpace {
     fn new(slots: usize) -> Self {
         let shape = table::Shape { header: 0, capacities: if slots == 1 { &[1] } else { &[2] } };
-        Self((0..Small::words(shape, 0)).map(|_| atomic::AtomicU64::new(0)).collect(), shape)
+        Self((0..Modelled::words(shape, 0)).map(|_| atomic::AtomicU64::new(0)).collect(), shape)
     }
 
-    fn table(&self) -> Small<'_> {
-        Small::over(&self.0, self.1)
+    fn table(&self) -> Modelled<'_> {
+        Modelled::over(&self.0, self.1)
     }
 
     fn put_on_a_thread(&self, key: u64, value: u64) -> thread::JoinHandle<()> {
@@ -40,7 +40,7 @@ impl Memory {
 #[test]
 fn a_reader_never_sees_half_an_update() {
     loom::model(|| {
-        let memory = Memory::new(2);
+        let memory = LoomSpace::new(2);
         memory.table().put(&[1], &[10, 10]);
         let writer = memory.put_on_a_thread(1, 11);
         memory.assert_absent_or_one_of(1, &[10, 11]);
@@ -52,7 +52,7 @@ fn a_reader_never_sees_half_an_update() {
 #[test]
 fn a_reader_never_gets_the_value_of_the_key_that_took_its_slot() {
     loom::model(|| {
-        let memory = Memory::new(1);
+        let memory = LoomSpace::new(1);
         memory.table().put(&[1], &[10, 10]);
         let writer = memory.put_on_a_thread(2, 20);
         memory.assert_absent_or_one_of(1, &[10]);
@@ -64,7 +64,7 @@ fn a_reader_never_gets_the_value_of_the_key_that_took_its_slot() {
 #[test]
 fn a_new_entry_appears_whole() {
     loom::model(|| {
-        let memory = Memory::new(1);
+        let memory = LoomSpace::new(1);
         let writer = memory.put_on_a_thread(1, 10);
         memory.assert_absent_or_one_of(1, &[10]);
         writer.join().unwrap();
@@ -75,7 +75,7 @@ fn a_new_entry_appears_whole() {
 fn two_writers_never_mix_their_words() {
     for other_key in [1, 2] {
         loom::model(move || {
-            let memory = Memory::new(1);
+            let memory = LoomSpace::new(1);
             let writer = memory.put_on_a_thread(1, 10);
             memory.table().put(&[other_key], &[20, 20]);
             writer.join().unwrap();
