@@ -5,13 +5,13 @@ use std::mem::offset_of;
 use std::ptr;
 
 use super::abi::{AddrInfo, CmId, bytes};
+use super::list::List;
 use super::stock::{stock, stock_or_fail};
 use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
 use drivers::clock;
 use drivers::sys::nss;
-use resolver::{Answer, Hints, Request, Resolver, addrinfo, flag};
-use wire::Moment;
-use wire::{PathData, PathRecord};
+use resolver::{Hints, Request, Resolver, addrinfo, flag};
+use wire::{Moment, PathData, PathRecord};
 
 /// # Safety
 /// As for librdmacm's: each argument is null or valid, and `result` is writable.
@@ -22,36 +22,39 @@ pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
     hints: *const AddrInfo,
     result: *mut *mut AddrInfo,
 ) -> c_int {
-    let hit = caught(|| {
+    let answered = caught(|| {
         let (resolver, now) = (RESOLVER.get()?, clock::coarse());
         // SAFETY: the caller's promise.
         unsafe {
             let result = result.as_mut()?;
-            // Each arm is compiled for its own form of call.
-            *result = match (node.is_null(), service.is_null()) {
-                (false, _) => plain_hit(resolver, now, read_request(node, service, hints)?),
-                (true, true) => plain_hit(resolver, now, read_request(ptr::null(), ptr::null(), hints)?),
-                (true, false) => None,
-            }?;
+            // Each arm is compiled for its own form of call, which saves a tenth of our work.
+            let list = match (node.is_null(), service.is_null()) {
+                (false, _) => hit(resolver, now, read_request(node, service, hints)?),
+                (true, true) => hit(resolver, now, read_request(ptr::null(), ptr::null(), hints)?),
+                (true, false) => hit(resolver, now, read_request(ptr::null(), service, hints)?),
+            };
+            *result = deliver(resolver, list?);
         }
         Some(0)
     });
     // SAFETY: the caller's promise.
-    hit.unwrap_or_else(|| unsafe { any_form(node, service, hints, result) })
+    answered.unwrap_or_else(|| unsafe { miss(node, service, hints, result) })
 }
 
-/// The commonest call, for an IPv4 peer by its name or address, has a shorter way of its own.
 #[inline(always)]
-fn plain_hit(resolver: &Resolver, now: Moment, request: Request) -> Option<*mut AddrInfo> {
-    if request.has(flag::SA | flag::ROUTE_ONLY) || resolver.settings().af_ib_first {
-        return None;
-    }
-    list::build_plain(&request, addrinfo::cached_plain(resolver, &request, now)?)
+fn hit(resolver: &Resolver, now: Moment, request: Request) -> Option<List> {
+    addrinfo::cached(
+        resolver,
+        &request,
+        now,
+        #[inline(always)]
+        |answer| list::build(answer),
+    )
 }
 
-/// Reads the arguments again, which leaves the plain hit free to keep them in registers.
+/// Reads the arguments again, which leaves the hit free to keep them in registers.
 #[inline(never)]
-unsafe fn any_form(
+unsafe fn miss(
     node: *const c_char,
     service: *const c_char,
     hints: *const AddrInfo,
@@ -78,15 +81,8 @@ fn is_from_resolve_route(hints: &AddrInfo) -> bool {
 
 /// `None` leaves the call to librdmacm: it has no device, or knows `RAI_SA`, or we failed.
 fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
-    if request.has(flag::SA | flag::ROUTE_ONLY) {
+    if request.has(flag::SA | flag::ROUTE_ONLY) || !request.has_sound_hints() {
         return None;
-    }
-    let hit = caught(|| {
-        let (resolver, now) = (RESOLVER.get()?, clock::coarse());
-        Some(deliver(resolver, request, addrinfo::cached(resolver, request, now, &mut Answer::default())?, result))
-    });
-    if hit.is_some() {
-        return hit;
     }
     let (resolver, known) = guarded(|| {
         let resolver = resolver().filter(|_| stock().is_some_and(|stock| stock.is_ready()))?;
@@ -100,7 +96,8 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
     match named {
         Ok((name, named_by)) => {
             let answer = guarded(|| Some(addrinfo::complete(resolver, request, name, named_by)))?;
-            caught(|| Some(deliver(resolver, request, &answer, result)))
+            let list = caught(|| Some(list::build(&answer).map(|list| deliver(resolver, list))))?;
+            Some(list.map(|list| *result = list).map_or_else(|| fail(libc::ENOMEM), |()| 0))
         }
         Err(error) => {
             notify(|_| log::debug!("getaddrinfo {request}: {error}"));
@@ -111,14 +108,8 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
 }
 
 #[inline(always)]
-fn deliver(resolver: &Resolver, request: &Request, answer: &Answer, result: &mut *mut AddrInfo) -> c_int {
-    match list::build(request, answer, resolver.settings().af_ib_first) {
-        Some(list) => {
-            *result = list;
-            0
-        }
-        None => fail(libc::ENOMEM),
-    }
+fn deliver(resolver: &Resolver, list: List) -> *mut AddrInfo {
+    if resolver.settings().af_ib_first { list::with_af_ib_first(list) } else { list.give_away() }
 }
 
 /// Reads only the hints that librdmacm would: callers leave the others dangling.

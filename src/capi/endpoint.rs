@@ -9,11 +9,10 @@ use zerocopy::IntoBytes;
 use super::abi::{AddrInfo, CmId, QP_TYPE_OFFSET, bytes};
 use super::addrinfo::read_request;
 use super::ids::{rdma_create_id, rdma_destroy_ep};
-use super::list::OurRoute;
 use super::route::{DEFAULT_TIMEOUT, DEFAULT_TIMEOUT_MS, rdma_resolve_route};
 use super::stock::{Stock, stock_or_fail};
 use super::{errno, fail, guarded, resolver};
-use resolver::{addrinfo, flag, qp_type};
+use resolver::{RouteMark, addrinfo, flag, qp_type};
 use wire::PathData;
 
 /// # Safety
@@ -52,7 +51,7 @@ unsafe fn without_our_part(info: &AddrInfo) -> Option<AddrInfo> {
     }
     let mut entry = AddrInfo { route: ptr::null_mut(), route_length: 0, ..*info };
     // SAFETY: the entry is valid.
-    if info.route_length != 0 && OurRoute::recognise(unsafe { bytes(info.route, info.route_length) }?)?.source_added {
+    if info.route_length != 0 && RouteMark::on(unsafe { bytes(info.route, info.route_length) }?)?.source_added {
         (entry.source, entry.source_length) = (ptr::null_mut(), 0);
     }
     Some(entry)

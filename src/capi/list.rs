@@ -1,152 +1,110 @@
 //! Result lists. Each node and each member is a `malloc` block of its own, because librdmacm and
 //! applications free ours, and we free theirs, whole or node by node.
 
+use std::mem::ManuallyDrop;
 use std::net::IpAddr;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::abi::{AddrInfo, bytes};
-use resolver::{Answer, PlainAnswer, Request, flag};
+use resolver::{AnswerFields, AnswerHead, RouteMark};
 use wire::{AF_IB, PathData, PathRecord, PortSpace, SockAddr};
 
-/// Marks a route as ours, in a word that the kernel ignores and that survives copying. A program may
-/// come back with it long after it went stale.
-const MARK: u32 = u32::from_le_bytes(*b"\0rsv");
-/// Set in the mark if we also filled in the source address.
-const SOURCE_ADDED: u32 = 1;
+/// A list that is freed unless it is given away.
+pub struct List(NonNull<AddrInfo>);
 
-pub struct OurRoute {
-    pub source_added: bool,
-}
+impl List {
+    /// The entry must have no members yet.
+    #[inline(always)]
+    fn new(entry: impl FnOnce() -> AddrInfo) -> Option<Self> {
+        NonNull::new(boxed(entry)?.cast()).map(Self)
+    }
 
-impl OurRoute {
-    pub fn recognise(route: &[u8]) -> Option<Self> {
-        let mark = PathData::read_from_bytes(route).ok()?.reserved;
-        (mark & !SOURCE_ADDED == MARK).then_some(Self { source_added: mark & SOURCE_ADDED != 0 })
+    #[inline(always)]
+    fn entry(&mut self) -> &mut AddrInfo {
+        // SAFETY: it is initialised, and nobody else has it.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline(always)]
+    pub fn give_away(self) -> *mut AddrInfo {
+        ManuallyDrop::new(self).0.as_ptr()
     }
 }
 
-/// One entry, before it is copied to the heap.
-#[derive(Clone, Copy)]
-struct Draft<'a> {
-    head: AddrInfo,
-    source: &'a [u8],
-    destination: &'a [u8],
-    /// With its mark.
-    route: Option<(&'a PathRecord, u32)>,
-    connect: Option<[u8; 36]>,
+impl Drop for List {
+    #[cold]
+    fn drop(&mut self) {
+        // SAFETY: this module made it of `malloc` blocks, and nobody else has it.
+        unsafe { free(self.0.as_ptr()) }
+    }
+}
+
+/// A new block, with the value made in place. `None` if memory ran out.
+#[inline(always)]
+fn boxed<T>(value: impl FnOnce() -> T) -> Option<*mut u8> {
+    // SAFETY: the block, if there is one, is large and aligned enough for any of our types.
+    unsafe {
+        let block = NonNull::new(libc::malloc(size_of::<T>()))?.cast::<T>();
+        block.write(value());
+        Some(block.as_ptr().cast())
+    }
+}
+
+/// Each family's size is fixed, so that its copy needs no call.
+#[inline(always)]
+fn boxed_address(answer: impl AnswerFields, is_source: bool, length: u32) -> Option<*mut u8> {
+    const IPV6: usize = size_of::<libc::sockaddr_in6>();
+    const IB: usize = size_of::<SockAddr>();
+    if length as usize == size_of::<libc::sockaddr_in>() {
+        return boxed(|| answer.address::<2>(is_source));
+    }
+    match length as usize {
+        0 => Some(ptr::null_mut()),
+        IPV6 => boxed(|| answer.address::<4>(is_source)),
+        IB => boxed(|| answer.address::<6>(is_source)),
+        length => padded(answer.address(is_source), length),
+    }
+}
+
+/// A hint may be longer than its address, as a `sockaddr_storage` is.
+#[cold]
+fn padded(address: [u64; 6], length: usize) -> Option<*mut u8> {
+    // SAFETY: the block, if there is one, has room for the address.
+    unsafe {
+        let block = NonNull::new(libc::calloc(length.max(size_of_val(&address)), 1))?;
+        block.cast().write(address);
+        Some(block.as_ptr().cast())
+    }
 }
 
 /// `None` if memory ran out.
 #[inline(always)]
-pub fn build(request: &Request, answer: &Answer, af_ib_first: bool) -> Option<*mut AddrInfo> {
-    let (hints, name) = (&request.hints, &answer.name);
-    let head = AddrInfo { qp_type: name.qp_type, port_space: name.port_space, ..AddrInfo::EMPTY };
-    let (flags, family, source, destination) = if request.is_hints_only() {
-        (hints.flags, hints.family, hints.source, hints.destination)
-    } else if request.has(flag::PASSIVE) {
-        (flag::PASSIVE, name.address.family(), name.address.bytes(), &[][..])
-    } else {
-        (0, name.address.family(), hints.source, name.address.bytes())
-    };
-    let source_added = source.is_empty() && answer.source.is_set();
-    let route = answer.route().map(|record| (record, MARK | u32::from(source_added)));
-    let source = if source_added { answer.source.bytes() } else { source };
-    let head = AddrInfo { flags, family, ..head };
-    let list = Draft { head, source, destination, route, connect: None }.allocate()?;
-    // SAFETY: the list has just been made.
-    Some(if af_ib_first { unsafe { with_af_ib_first(list) }.unwrap_or(list) } else { list })
-}
-
-/// [`build`], for a plain request and without `af_ib_first`.
-#[inline(always)]
-pub fn build_plain(request: &Request, answer: PlainAnswer) -> Option<*mut AddrInfo> {
-    let PlainAnswer { qp_type, port_space, .. } = answer;
-    let (source, address) = (answer.source.padded(), answer.address.padded());
-    let (flags, family, destination) = if request.is_hints_only() {
-        (request.hints.flags, request.hints.family, request.hints.destination)
-    } else {
-        (0, libc::AF_INET, address.as_bytes())
-    };
-    let head = AddrInfo { flags, family, qp_type, port_space, ..AddrInfo::EMPTY };
-    let entry = Draft { head, source: &[], destination, route: None, connect: None };
-    if answer.source.is_set() {
-        Draft { source: source.as_bytes(), route: Some((&answer.route, MARK | SOURCE_ADDED)), ..entry }.allocate()
-    } else {
-        entry.allocate()
+pub fn build(answer: impl AnswerFields) -> Option<List> {
+    let mut list = List::new(|| {
+        let AnswerHead { flags, family, qp_type, port_space, source_length, destination_length } = answer.head();
+        AddrInfo { flags, family, qp_type, port_space, source_length, destination_length, ..AddrInfo::EMPTY }
+    })?;
+    let entry = list.entry();
+    entry.source = boxed_address(answer, true, entry.source_length)?;
+    entry.destination = boxed_address(answer, false, entry.destination_length)?;
+    if answer.has_route() {
+        (entry.route, entry.route_length) = (boxed(|| answer.route())?, size_of::<PathData>());
     }
-}
-
-/// A new block, or null. The value is made in place.
-#[inline(always)]
-fn boxed<T>(value: impl FnOnce() -> T) -> *mut u8 {
-    // SAFETY: the block, if there is one, is large and aligned enough for any of our types.
-    unsafe {
-        let block = libc::malloc(size_of::<T>()).cast::<T>();
-        if !block.is_null() {
-            block.write(value());
-        }
-        block.cast()
-    }
-}
-
-#[inline(always)]
-fn boxed_address(bytes: &[u8]) -> *mut u8 {
-    if let Ok(ipv4) = <&[u8; size_of::<libc::sockaddr_in>()]>::try_from(bytes) {
-        return boxed(|| *ipv4);
-    }
-    // SAFETY: the block, if there is one, is as long as `bytes`.
-    unsafe {
-        let block = if bytes.is_empty() { ptr::null_mut() } else { libc::malloc(bytes.len()).cast::<u8>() };
-        if !block.is_null() {
-            block.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-        }
-        block
-    }
-}
-
-impl Draft<'_> {
-    #[inline(always)]
-    fn allocate(self) -> Option<*mut AddrInfo> {
-        let (connect, connect_length) = self.connect.map_or((ptr::null_mut(), 0), |data| (boxed(|| data), data.len()));
-        let (source, source_length) = (boxed_address(self.source), self.source.len() as u32);
-        let (destination, destination_length) = (boxed_address(self.destination), self.destination.len() as u32);
-        let boxed_route =
-            |(record, reserved): (&PathRecord, u32)| boxed(|| PathData { reserved, ..PathData::new(*record) });
-        let (route, route_length) =
-            self.route.map_or((ptr::null_mut(), 0), |route| (boxed_route(route), size_of::<PathData>()));
-        let failed = route.is_null() && route_length != 0
-            || connect.is_null() && connect_length != 0
-            || source.is_null() && source_length != 0
-            || destination.is_null() && destination_length != 0;
-        let info = AddrInfo {
-            source_length,
-            destination_length,
-            source,
-            destination,
-            route_length,
-            route,
-            connect_length,
-            connect,
-            ..self.head
-        };
-        let node = if failed { ptr::null_mut() } else { boxed(|| info) };
-        if node.is_null() {
-            // SAFETY: each is null or a block that was made above.
-            [route, connect, source, destination].into_iter().for_each(|block| unsafe { free_block(block) });
-            return None;
-        }
-        Some(node.cast())
-    }
+    Some(list)
 }
 
 /// Adds the entry that librdmacm puts first when ibacm has answered: the same connection by GIDs.
-///
-/// # Safety
-/// `next` must be an entry that `build` made.
 #[cold]
-unsafe fn with_af_ib_first(next: *mut AddrInfo) -> Option<*mut AddrInfo> {
+pub fn with_af_ib_first(list: List) -> *mut AddrInfo {
+    let next = list.give_away();
+    // SAFETY: `build` has just made it.
+    unsafe { af_ib_entry(next) }.map_or(next, List::give_away)
+}
+
+/// `next` is a valid entry.
+unsafe fn af_ib_entry(next: *mut AddrInfo) -> Option<List> {
     // SAFETY: the caller's promise.
     let (ip, source, destination, route) = unsafe {
         let ip = *next;
@@ -154,13 +112,20 @@ unsafe fn with_af_ib_first(next: *mut AddrInfo) -> Option<*mut AddrInfo> {
         let route = PathData::read_from_bytes(bytes(ip.route, ip.route_length)?).ok()?;
         (ip, address(ip.source, ip.source_length)?, address(ip.destination, ip.destination_length)?, route)
     };
-    let connect = Some(connect_header(source.ip()?, destination.ip()?));
+    let connect = connect_header(source.ip()?, destination.ip()?);
     let PathRecord { sgid, dgid, pkey, .. } = route.record;
     let space = if ip.port_space == PortSpace::UNSET { PortSpace::TCP } else { ip.port_space };
-    let end = |gid, port| SockAddr::ib(gid, pkey).with_flow(route.record.flow_label()).with_port_in(space, port);
-    let (source, destination) = (end(sgid, source.port()), end(dgid, destination.port()));
-    let (head, route) = (AddrInfo { family: AF_IB, next, ..ip }, Some((&route.record, MARK)));
-    Draft { head, source: source.bytes(), destination: destination.bytes(), route, connect }.allocate()
+    let end =
+        |gid, port| boxed(|| SockAddr::ib(gid, pkey).with_flow(route.record.flow_label()).with_port_in(space, port));
+    let (AddrInfo { flags, qp_type, port_space, .. }, length) = (ip, size_of::<SockAddr>() as u32);
+    let mut list = List::new(|| AddrInfo { flags, family: AF_IB, qp_type, port_space, ..AddrInfo::EMPTY })?;
+    let entry = list.entry();
+    (entry.source, entry.source_length) = (end(sgid, source.port())?, length);
+    (entry.destination, entry.destination_length) = (end(dgid, destination.port())?, length);
+    (entry.route, entry.route_length) =
+        (boxed(|| RouteMark { source_added: false }.apply(route.record))?, size_of::<PathData>());
+    (entry.connect, entry.connect_length, entry.next) = (boxed(|| connect)?, connect.len(), next);
+    Some(list)
 }
 
 /// The private data that lets a connection by GID reach a listener on an IP address.
@@ -178,7 +143,7 @@ fn connect_header(source: IpAddr, destination: IpAddr) -> [u8; 36] {
 
 /// # Safety
 /// `list` must be null, or a chain of `malloc` blocks whose members are null or `malloc` blocks.
-#[inline]
+#[inline(always)]
 pub unsafe fn free(mut list: *mut AddrInfo) {
     while !list.is_null() {
         // SAFETY: the caller's promise.

@@ -125,7 +125,8 @@ unsafe impl GlobalAlloc for OwnHeap {
         unsafe {
             let size = block_size(layout);
             if size > LARGEST {
-                let _ = (!RESERVE.0.as_ptr_range().contains(&block.cast_const().cast())).then(|| munmap(block.cast(), size));
+                let _ = (!RESERVE.0.as_ptr_range().contains(&block.cast_const().cast()))
+                    .then(|| munmap(block.cast(), size));
             } else if let Some(books) = Books::open() {
                 block
                     .cast::<u64>()

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use super::abi::{CmId, bytes};
 use super::events::{rdma_get_cm_event, release_kept_event};
-use super::list::OurRoute;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, caught, error_number, fail, guarded, resolver};
 use drivers::ucma::{OPTION_PATH, OPTION_TOS};
 use resolver::routes::{self, Cached, Connection};
-use resolver::{IdState, VerbsPort};
+use resolver::{IdState, RouteMark, VerbsPort};
 use wire::{Gid, SockAddr, cm_event};
 
 /// What librdmacm allows for a route where the caller names no timeout.
@@ -128,7 +127,7 @@ pub unsafe extern "C-unwind" fn rdma_set_option(
 unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_int> {
     // SAFETY: the caller's promise.
     unsafe {
-        if OurRoute::recognise(path).is_none() {
+        if RouteMark::on(path).is_none() {
             let handle =
                 stock.kernel_id(id.as_ref().is_some_and(|id| id.note.is(IdState::WAITING)).then_some(id)?)?.handle;
             return guarded(|| routes::is_held(RESOLVER.get()?, handle).then_some(libc::EINVAL));
@@ -161,7 +160,7 @@ pub unsafe extern "C-unwind" fn rsetsockopt(
     const RDMA_ROUTE: (c_int, c_int) = (0x10000, 4);
     // SAFETY: the caller's promise.
     unsafe {
-        if (level, name) == RDMA_ROUTE && bytes(value.cast(), length as usize).and_then(OurRoute::recognise).is_some() {
+        if (level, name) == RDMA_ROUTE && bytes(value.cast(), length as usize).and_then(RouteMark::on).is_some() {
             return 0;
         }
         (stock_or_fail!().rsetsockopt)(socket, level, name, value, length)

@@ -75,11 +75,7 @@ impl Couriers {
         }
         // An AF_IB address carries its whole service ID, and PS_IB takes any.
         let space = if target.destination.family() == AF_IB { PortSpace::IB } else { target.space };
-        self.start(
-            errand,
-            &Target::new(target.source, target.destination, space, target.tos),
-            Leg::BeforeQuery(ends),
-        );
+        self.start(errand, &Target::new(target.source, target.destination, space, target.tos), Leg::BeforeQuery(ends));
     }
 
     pub fn probe(&mut self, errand: ErrandId, ends: Endpoints, path: PathRecord) {

@@ -110,7 +110,8 @@ impl Settings {
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         const SECOND: Duration = Duration::from_secs(1);
-        let value = SettingText { key, text: value.strip_prefix('"').and_then(|v| v.strip_suffix('"')).unwrap_or(value) };
+        let value =
+            SettingText { key, text: value.strip_prefix('"').and_then(|v| v.strip_suffix('"')).unwrap_or(value) };
         match key {
             "disable" => self.disable = value.switch()?,
             "log" => self.log = value.log_target()?,

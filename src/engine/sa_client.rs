@@ -133,7 +133,13 @@ impl SaClient {
         self.transaction = self.transaction.wrapping_add(1);
         let mad = exchange.request.encode(self.transaction);
         let due = now + timeout + GRACE;
-        self.in_flight.push(Exchange { tries: exchange.tries + 1, transaction: self.transaction, sent_at: now, due, ..exchange });
+        self.in_flight.push(Exchange {
+            tries: exchange.tries + 1,
+            transaction: self.transaction,
+            sent_at: now,
+            due,
+            ..exchange
+        });
         Some((Packet { address: self.redirected.unwrap_or(self.sa), mad, timed_out: false }, timeout))
     }
 
@@ -152,7 +158,9 @@ impl SaClient {
                 self.redirected = reply.redirect().map(|redirect| self.follow(&redirect));
                 self.retry(exchange, SaError::Refused(code), now)
             }
-            code if code & status::BUSY != 0 || code == status::NO_RESOURCES => self.retry(exchange, SaError::Busy, now),
+            code if code & status::BUSY != 0 || code == status::NO_RESOURCES => {
+                self.retry(exchange, SaError::Busy, now)
+            }
             0 => Some(exchange.done(Ok(reply))),
             code => Some(exchange.done(Err(SaError::Refused(code)))),
         }

@@ -6,10 +6,11 @@ use drivers::clock;
 use drivers::port::Port;
 use drivers::sys::nss;
 use engine::Need;
+use tables::Reading;
 use tables::counters::Counter;
 use wire::{Moment, PathRecord, SockAddr, Target};
 
-use crate::answers::{PlainAnswer, Validity};
+use crate::answers::{AnswerFields, Validity};
 use crate::tally::Hit;
 use crate::{Answer, Found, Name, Request, Resolver, Source, flag, helper, lookups};
 
@@ -28,27 +29,22 @@ enum Routing {
     Unknown,
 }
 
-/// The hit.
+/// The hit. `build` may see a torn answer, but then its result is dropped.
 #[inline(always)]
-pub fn cached<'a>(resolver: &Resolver, request: &Request, now: Moment, room: &'a mut Answer) -> Option<&'a Answer> {
-    let answer = resolver.caches.answers.get(request, room)?;
-    accept(resolver, answer.validity, now).then_some(answer)
-}
-
-/// The same, for plain requests only and faster.
-#[inline(always)]
-pub fn cached_plain(resolver: &Resolver, request: &Request, now: Moment) -> Option<PlainAnswer> {
-    let answer = resolver.caches.answers.get_plain(request)?;
-    accept(resolver, answer.validity, now).then_some(answer)
-}
-
-#[inline(always)]
-fn accept(resolver: &Resolver, validity: Validity, now: Moment) -> bool {
-    let is_fresh = validity.epoch == resolver.caches.freshness.epoch() && now < validity.until;
-    if is_fresh {
-        resolver.caches.count_hit(Hit::Addrinfo);
+pub fn cached<T>(
+    resolver: &Resolver,
+    request: &Request,
+    now: Moment,
+    build: impl FnOnce(Reading) -> Option<T>,
+) -> Option<T> {
+    let answer = resolver.caches.answers.read(request)?;
+    let Validity { until, epoch } = answer.validity();
+    if epoch != resolver.caches.freshness.epoch() || now >= until {
+        return None;
     }
-    is_fresh
+    let built = build(answer).filter(|_| answer.is_intact())?;
+    resolver.caches.count_hit(Hit::Addrinfo);
+    Some(built)
 }
 
 /// The request's name, if getaddrinfo(3) need not be asked.
@@ -60,8 +56,7 @@ pub fn known_name(resolver: &Resolver, request: &Request) -> Option<(Name, Sourc
         name.asked_at > resolver.caches.freshness.addresses_changed()
             && clock::coarse() < name.asked_at + resolver.settings().ttl
     };
-    let cached =
-        resolver.caches.answers.get(request, &mut Answer::default()).map(|answer| answer.name).filter(is_fresh);
+    let cached = resolver.caches.answers.name(request).filter(is_fresh);
     cached
         .map(|name| (name, Source::Cache))
         .or_else(|| Some((resolver.caches.hosts.name_from_file(request)?, Source::HostsFile)))
@@ -92,7 +87,7 @@ pub fn name(resolver: &Resolver, request: &Request) -> Result<(Name, Source), ns
     let asked_at = clock::now();
     let result = nss::look_up(request.node, request.service, request.nss_hints());
     name_after(resolver, request, result, asked_at).inspect(|&(name, _)| {
-        resolver.caches.answers.put(request, Answer::without_route(name));
+        resolver.caches.answers.put(request, Answer::new(request, name, None));
     })
 }
 
@@ -111,11 +106,11 @@ pub fn complete(resolver: &'static Resolver, request: &Request, name: Name, name
         resolver.caches.count(Counter::AddrinfoMisses)
     }
 
-    let mut answer = Answer::without_route(name);
+    let mut answer = Answer::new(request, name, None);
     let route_good_until = match routing {
         Routing::Found { source, path } => {
             log::debug!("getaddrinfo {request}: address from {named_by}, route from {}", path.source);
-            (answer.source, answer.route) = (source, path.record);
+            answer = Answer::new(request, name, Some((path.record, source)));
             path.expires.min(now + ANSWER_LIFE)
         }
         Routing::NotOurs(until) => {

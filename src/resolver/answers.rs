@@ -1,18 +1,38 @@
-//! Finished answers, by the request that got them. A hit is one look-up here.
+//! Finished answers, by the request that got them. A hit is one look-up here, and a copy.
 
 use std::ffi::c_int;
 use std::io;
 use std::mem::offset_of;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, transmute, transmute_mut};
-
-use crate::{Name, Request, key};
 use drivers::table_memory::private_table;
-use tables::Table;
-use wire::Moment;
-use wire::{Gid, Ipv4SockAddr, PathRecord, PortSpace, SockAddr};
+use tables::{Reading, Table};
+use wire::{Moment, PathData, PathRecord, PortSpace, SockAddr};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute, transmute_ref};
+
+use crate::{Name, Request, flag, key};
 
 const WORDS: usize = size_of::<Answer>() / 8;
+
+/// Marks a route as ours, in a word that the kernel ignores and that survives copying. A program may
+/// come back with it long after it went stale.
+#[derive(Clone, Copy)]
+pub struct RouteMark {
+    /// Whether we also filled in the source address.
+    pub source_added: bool,
+}
+
+impl RouteMark {
+    const WORD: u32 = u32::from_le_bytes(*b"\0rsv");
+
+    pub fn on(route: &[u8]) -> Option<Self> {
+        let word = PathData::read_from_bytes(route).ok()?.reserved;
+        (word & !1 == Self::WORD).then_some(Self { source_added: word & 1 != 0 })
+    }
+
+    pub fn apply(self, record: PathRecord) -> PathData {
+        PathData { reserved: Self::WORD | u32::from(self.source_added), ..PathData::new(record) }
+    }
+}
 
 /// After `until`, or in another epoch, only an answer's name can still be of use.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -22,38 +42,106 @@ pub struct Validity {
     pub epoch: u64,
 }
 
-/// What a hit needs of an [`Answer`] whose addresses are IPv4. With every size fixed, it takes no loop
-/// and half the copying.
-pub struct PlainAnswer {
-    pub(crate) validity: Validity,
+/// The start of `struct rdma_addrinfo`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AnswerHead {
+    pub flags: c_int,
+    pub family: c_int,
     pub qp_type: c_int,
     pub port_space: PortSpace,
-    /// Unset for a request by hints.
-    pub address: Ipv4SockAddr,
-    /// Unset if there is no route, and only then.
-    pub source: Ipv4SockAddr,
-    pub route: PathRecord,
+    pub source_length: u32,
+    pub destination_length: u32,
 }
 
+/// A result as its caller will see it.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Answer {
     pub(crate) validity: Validity,
-    pub name: Name,
-    /// The source that the kernel would choose, if there is a route and the caller is an IP one.
-    pub source: SockAddr,
+    head: AnswerHead,
     /// All zeros if there is none.
-    pub(crate) route: PathRecord,
+    route: PathData,
+    source: SockAddr,
+    destination: SockAddr,
+    name: Name,
 }
 
 impl Answer {
-    pub fn without_route(name: Name) -> Self {
-        Self { name, ..Self::default() }
+    /// A route comes with the source that the kernel would choose, which is set for an IP caller.
+    pub fn new(request: &Request, name: Name, route: Option<(PathRecord, SockAddr)>) -> Self {
+        let (hints, named, chosen) =
+            (&request.hints, name.address, route.map(|(_, source)| source).unwrap_or_default());
+        let (flags, family, source, destination) = if request.is_hints_only() {
+            (hints.flags, hints.family, hints.source, hints.destination)
+        } else if request.has(flag::PASSIVE) {
+            (flag::PASSIVE, named.family(), named.bytes(), &[][..])
+        } else {
+            (0, named.family(), hints.source, named.bytes())
+        };
+        let mark = RouteMark { source_added: source.is_empty() && chosen.is_set() };
+        let source = if mark.source_added { chosen.bytes() } else { source };
+        let [source_length, destination_length] = [source, destination].map(|bytes| bytes.len() as u32);
+        Self {
+            validity: Validity::default(),
+            head: AnswerHead {
+                flags,
+                family,
+                qp_type: name.qp_type,
+                port_space: name.port_space,
+                source_length,
+                destination_length,
+            },
+            route: route.map(|(record, _)| mark.apply(record)).unwrap_or_default(),
+            source: SockAddr::read(source).unwrap_or_default(),
+            destination: SockAddr::read(destination).unwrap_or_default(),
+            name,
+        }
+    }
+}
+
+/// An [`Answer`], read a field at a time. A hit copies each from the table straight into its result.
+pub trait AnswerFields: Copy {
+    fn words_at<const N: usize>(self, offset: usize) -> [u64; N];
+
+    #[inline(always)]
+    fn validity(self) -> Validity {
+        transmute!(self.words_at::<2>(offset_of!(Answer, validity)))
     }
 
-    #[inline]
-    pub fn route(&self) -> Option<&PathRecord> {
-        (self.route.dgid != Gid::ZERO).then_some(&self.route)
+    #[inline(always)]
+    fn head(self) -> AnswerHead {
+        transmute!(self.words_at::<3>(offset_of!(Answer, head)))
+    }
+
+    #[inline(always)]
+    fn has_route(self) -> bool {
+        self.words_at(offset_of!(Answer, route)) != [0]
+    }
+
+    #[inline(always)]
+    fn route(self) -> PathData {
+        transmute!(self.words_at::<9>(offset_of!(Answer, route)))
+    }
+
+    /// The start of the source address, or else of the destination.
+    #[inline(always)]
+    fn address<const N: usize>(self, is_source: bool) -> [u64; N] {
+        self.words_at(if is_source { offset_of!(Answer, source) } else { offset_of!(Answer, destination) })
+    }
+}
+
+impl AnswerFields for Reading<'_> {
+    #[inline(always)]
+    fn words_at<const N: usize>(self, offset: usize) -> [u64; N] {
+        self.words(offset / 8)
+    }
+}
+
+impl AnswerFields for &Answer {
+    fn words_at<const N: usize>(self, offset: usize) -> [u64; N] {
+        let words: &[u64; WORDS] = transmute_ref!(self);
+        std::array::from_fn(|n| words[offset / 8 + n])
     }
 }
 
@@ -65,40 +153,22 @@ impl Answers {
     }
 
     #[inline(always)]
-    pub fn get<'a>(&self, request: &Request, room: &'a mut Answer) -> Option<&'a Answer> {
-        let words: &mut [u64; WORDS] = transmute_mut!(room);
-        self.0.get_with(key::any(request, &mut [0; key::WORDS])?, |value| value.copy_to(words))?;
-        Some(room)
+    pub fn read(&self, request: &Request) -> Option<Reading<'static>> {
+        key::with(
+            request,
+            #[inline(always)]
+            |head, rest| self.0.read(head, rest),
+        )
     }
 
-    /// `None` also for a request or an answer that is not plain.
-    #[inline(always)]
-    pub fn get_plain(&self, request: &Request) -> Option<PlainAnswer> {
-        let (validity, address, kind, source, route) = self.0.get_with(&key::plain(request)?, |value| {
-            (
-                value.words::<2>(offset_of!(Answer, validity) / 8),
-                value.words::<1>(offset_of!(Answer, name.address) / 8),
-                value.words::<1>(offset_of!(Answer, name.qp_type) / 8),
-                value.words::<1>(offset_of!(Answer, source) / 8),
-                value.words::<8>(offset_of!(Answer, route) / 8),
-            )
-        })?;
-        const { assert!(offset_of!(Name, port_space) == offset_of!(Name, qp_type) + 4) };
-        let [qp_type, port_space]: [u32; 2] = transmute!(kind);
-        let answer = PlainAnswer {
-            validity: transmute!(validity),
-            qp_type: qp_type as c_int,
-            port_space: PortSpace(port_space),
-            address: Ipv4SockAddr::from_first_word(address[0])?,
-            source: Ipv4SockAddr::from_first_word(source[0])?,
-            route: transmute!(route),
-        };
-        (answer.source.is_set() == (answer.route.dgid != Gid::ZERO)).then_some(answer)
+    pub fn name(&self, request: &Request) -> Option<Name> {
+        let answer: Answer = transmute!(key::with(request, |head, rest| self.0.get(&[head, rest].concat()))?);
+        Some(answer.name)
     }
 
     pub fn put(&self, request: &Request, answer: Answer) {
-        if let Some(key) = key::any(request, &mut [0; key::WORDS]) {
-            self.0.put(key, &transmute!(answer));
+        if let Some(key) = key::with(request, |head, rest| Some([head, rest].concat())) {
+            self.0.put(&key, &transmute!(answer));
         }
     }
 }

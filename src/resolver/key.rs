@@ -4,55 +4,40 @@
 
 use std::ffi::CStr;
 
-use zerocopy::IntoBytes;
-
+use crate::Request;
 use crate::namespace::Namespace;
-use crate::{Request, flag};
 use wire::SockAddr;
 
-pub const WORDS: usize = 15;
+pub const WORDS: usize = HEAD + MOST_REST;
+/// All of a request for a short name from any source. Its size is fixed, so it takes no loop.
+const HEAD: usize = 6;
+const MOST_REST: usize = 11;
 
-/// `None` unless the request is for a peer with a short name and service, from any source.
+/// Calls `take` with the key's two parts. `None` for a request that is too long to cache.
 #[inline(always)]
-pub fn plain(request: &Request) -> Option<[u64; 7]> {
-    let (node, service) = parts(request);
-    let is_plain = node.len() <= 32
-        && service.len() <= 8
-        && request.hints.source.is_empty()
-        && !request.has(flag::PASSIVE)
-        && Namespace::current() == Namespace::default();
-    if !is_plain {
-        return None;
+pub fn with<T>(request: &Request, take: impl FnOnce(&[u64; HEAD], &[u64]) -> Option<T>) -> Option<T> {
+    let ((node, service), hints, namespace) = (parts(request), &request.hints, Namespace::current());
+    let form = usize::from(hints.given) | usize::from(request.is_hints_only()) << 1;
+    let mut lengths = form | node.len() << 8 | service.len() << 16 | hints.destination.len().min(1 << 16) << 24;
+    let (mut room, mut rest): (_, &[u64]) = (None, &[]);
+    if node.len() > 16 || service.len() > 8 || !hints.source.is_empty() || namespace != Namespace::default() {
+        let (room, mut end) = (room.insert([0; MOST_REST]), 0);
+        // The head has the first and last words of the node, and the last of the service.
+        end = append(room, end, node.get(8..node.len().saturating_sub(1)).unwrap_or_default())?;
+        end = append(room, end, &service[..service.len().saturating_sub(1)])?;
+        if !hints.source.is_empty() {
+            let source = SockAddr::significant(hints.source);
+            lengths |= hints.source.len().min(1 << 16) << 44;
+            end = append(room, end, &source[..source.len().saturating_sub(1)])?;
+            (*room.get_mut(end)?, end) = (last_word(source), end + 1);
+        }
+        if namespace != Namespace::default() {
+            (*room.get_mut(end)?, end, lengths) = (namespace.0, end + 1, lengths | 4);
+        }
+        rest = room.get(..end)?;
     }
-    let [shape, kind] = head(request, node, service);
-    // Words from both ends, which overlap unless the name fills them.
-    let (second, third) =
-        if node.len() > 16 { (first_word(&node[8..]), first_word(&node[node.len() - 16..])) } else { (0, 0) };
-    Some([shape, kind, first_word(node), last_word(node), last_word(service), second, third])
-}
-
-/// `None` for a request that is too long to cache.
-#[inline(always)]
-pub fn any<'a>(request: &Request, words: &'a mut [u64; WORDS]) -> Option<&'a [u64]> {
-    if let Some(plain) = plain(request) {
-        words[..plain.len()].copy_from_slice(&plain);
-        return Some(&words[..plain.len()]);
-    }
-    let (node, service) = parts(request);
-    [words[0], words[1]] = head(request, node, service);
-    let mut end = append(words, 2, node)?;
-    end = append(words, end, service)?;
-    if !request.hints.source.is_empty() {
-        let source = SockAddr::significant(request.hints.source);
-        end = append(words, end, source)?;
-        words[0] |= (source.len() as u64 + 1) << 24;
-    }
-    let namespace = Namespace::current();
-    if namespace != Namespace::default() {
-        end = append(words, end, namespace.0.as_bytes())?;
-        words[0] |= 1 << 6;
-    }
-    Some(&words[..end])
+    let (flags, kind) = (pair(hints.flags as u32, hints.family as u32), pair(hints.qp_type as u32, hints.port_space.0));
+    take(&[lengths as u64, flags, kind, last_word(service), first_word(node), last_word(node)], rest)
 }
 
 /// The node and the service, or the hints that stand for them.
@@ -66,28 +51,17 @@ fn parts<'a>(request: &Request<'a>) -> (&'a [u8], &'a [u8]) {
 }
 
 #[inline(always)]
-fn head(request: &Request, node: &[u8], service: &[u8]) -> [u64; 2] {
-    let hints = &request.hints;
-    let flags = (hints.flags & (flag::PASSIVE | flag::NUMERIC_HOST | flag::FAMILY)) as u32;
-    let form = u32::from(hints.given) << 4 | u32::from(request.is_hints_only()) << 5;
-    let lengths = (node.len() << 8 | service.len() << 16) as u32;
-    [pair(flags | form | lengths, hints.family as u32), pair(hints.qp_type as u32, hints.port_space.0)]
-}
-
-#[inline(always)]
 fn pair(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
-/// Returns where the part ends.
+/// Adds a part's whole words. Returns where they end.
 #[inline(always)]
-fn append(words: &mut [u64; WORDS], at: usize, part: &[u8]) -> Option<usize> {
-    let end = at + part.len().div_ceil(8);
-    if let Some((last, others)) = words.get_mut(at..end)?.split_last_mut() {
-        others.iter_mut().zip(part.as_chunks().0).for_each(|(word, &bytes)| *word = u64::from_ne_bytes(bytes));
-        *last = last_word(part);
+fn append(words: &mut [u64; MOST_REST], mut at: usize, mut part: &[u8]) -> Option<usize> {
+    while let Some((&bytes, rest)) = part.split_first_chunk() {
+        (*words.get_mut(at)?, at, part) = (u64::from_ne_bytes(bytes), at + 1, rest);
     }
-    Some(end)
+    Some(at)
 }
 
 #[inline(always)]
@@ -127,7 +101,10 @@ mod tests {
         let mut keys = BTreeSet::new();
         for (node, service) in texts.iter().flat_map(|node| texts[..60].iter().map(move |service| (node, service))) {
             let request = Request { node: node.as_deref(), service: service.as_deref(), hints: Hints::default() };
-            assert!(keys.insert(any(&request, &mut [0; WORDS]).unwrap().to_vec()), "{node:?} {service:?}");
+            assert!(
+                keys.insert(with(&request, |head, rest| Some([head, rest].concat())).unwrap()),
+                "{node:?} {service:?}"
+            );
         }
     }
 }

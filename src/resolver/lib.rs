@@ -37,7 +37,7 @@ use drivers::sys::thread::Thread;
 use tables::counters::Counters;
 use wire::Moment;
 
-pub use answers::{Answer, PlainAnswer};
+pub use answers::{Answer, AnswerFields, AnswerHead, RouteMark};
 pub use attachments::VerbsPort;
 pub use id_note::{IdNote, IdState};
 pub use locations::Location;

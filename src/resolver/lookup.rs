@@ -176,7 +176,9 @@ impl Lookup {
 
     fn give_up(&mut self, tools: &Tools, error: io::Error) {
         // These follow from this host's configuration, whose changes we hear. The rest are failures.
-        if let Some(Errno::NODEV | Errno::NOENT | Errno::NETUNREACH | Errno::ADDRNOTAVAIL) = Errno::from_io_error(&error) {
+        if let Some(Errno::NODEV | Errno::NOENT | Errno::NETUNREACH | Errno::ADDRNOTAVAIL) =
+            Errno::from_io_error(&error)
+        {
             tools.caches.locations.put(
                 &self.target,
                 tools.namespace,

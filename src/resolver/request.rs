@@ -71,6 +71,13 @@ impl Request<'_> {
         self.node.is_none() && self.service.is_none()
     }
 
+    /// False for a hint that is no address of rdma_cm's, which librdmacm would hand back as it is.
+    pub fn has_sound_hints(&self) -> bool {
+        let is_sound =
+            |bytes: &[u8]| bytes.is_empty() || bytes.len() <= u16::MAX.into() && SockAddr::read(bytes).is_some();
+        is_sound(self.hints.source) && is_sound(self.hints.destination)
+    }
+
     pub fn nss_hints(&self) -> Option<nss::NssHints> {
         let Hints { given, family, qp_type, port_space, .. } = self.hints;
         let socket_type = match qp_type {

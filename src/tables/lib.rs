@@ -18,7 +18,7 @@ pub use entry::{Entry, Term};
 pub use paths::{Kind, PathTable, VERSION, Vouch};
 pub use sightings::Sighting;
 pub use space::Heap;
-pub use table::{Shape, Space, Table, hash};
+pub use table::{Reading, Shape, Space, Table, hash};
 
 /// How often to retry around another writer. A live one is soon done; a dead one never is.
 const ATTEMPTS: usize = 64;

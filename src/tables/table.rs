@@ -81,8 +81,8 @@ struct Tag(u32);
 
 impl Tag {
     #[inline(always)]
-    fn of_key(key: &[u64]) -> Self {
-        Self(hash(key) as u32 | 1 << 31)
+    fn of_hash(hash: u64) -> Self {
+        Self(hash as u32 | 1 << 31)
     }
 
     #[inline(always)]
@@ -120,19 +120,22 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
 
     #[inline(always)]
     pub fn get(&self, key: &[u64]) -> Option<[u64; VALUE]> {
-        self.get_with(key, |value| value.words(0))
+        let copy = |reading: Reading| Some(reading.words(0)).filter(|_| reading.is_intact());
+        (0..ATTEMPTS).map_while(|_| self.read(key, &[])).find_map(copy)
     }
 
-    /// Copies part of a value. `copy` may see torn words, but then its result is thrown away.
+    /// Finds a value to copy from. The key is in two parts, so that the first can have a fixed size,
+    /// which must be even if there is a second.
     #[inline(always)]
-    pub fn get_with<T>(&self, key: &[u64], mut copy: impl FnMut(Value) -> T) -> Option<T> {
-        let tag = Tag::of_key(key);
+    pub fn read(&self, key: &[u64], rest: &[u64]) -> Option<Reading<'a>> {
+        let tag = Tag::of_hash(hash_in_parts(key, rest));
         for (_, link) in probe(self.index()?, tag).take_while(|&(_, link)| link != Link::UNUSED) {
-            let copy = |slot: Slot<VALUE>| (slot.holds(key), copy(Value(slot.value_words())));
-            if Tag::in_word(link.0) == tag
-                && let Some((true, value)) = self.slot(link)?.read(copy)
-            {
-                return Some(value);
+            if Tag::in_word(link.0) == tag {
+                let slot = self.slot(link)?;
+                let reading = slot.begin_reading();
+                if slot.holds(0, key) && slot.holds(key.len(), rest) {
+                    return Some(reading);
+                }
             }
         }
         None
@@ -142,7 +145,7 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
     pub fn put(&self, key: &[u64], value: &[u64; VALUE]) {
         assert!(key.len() <= KEY);
         self.catch_up();
-        let tag = Tag::of_key(key);
+        let tag = Tag::of_hash(hash(key));
         for _ in 0..ATTEMPTS {
             let Some((word, old)) = self.update_or_find_room(tag, key, value) else { return };
             if self.cursor.load(Relaxed) >= self.capacity() as u64 && self.grow() {
@@ -168,9 +171,11 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
         let index = self.index().unwrap_or_default();
         let (before, after) = index.split_at(start.checked_rem(index.len()).unwrap_or(0));
         let links = after.iter().chain(before).map(|word| Link(word.load(Relaxed)));
-        links
-            .filter(|&link| self.is_current(link))
-            .filter_map(|link| self.slot(link)?.read(|slot| (load(slot.key_words()), load(slot.value_words()))))
+        links.filter(|&link| self.is_current(link)).filter_map(|link| self.slot(link)).filter_map(|slot| {
+            let mut readings = (0..ATTEMPTS).map(|_| slot.begin_reading());
+            readings
+                .find_map(|reading| Some((load(slot.key_words()), reading.words(0))).filter(|_| reading.is_intact()))
+        })
     }
 
     /// Takes up the levels that other processes have added. Until then, their new keys are misses.
@@ -228,7 +233,7 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
             } else if let Some(slot) = self.slot(link).filter(|_| Tag::in_word(link.0) == tag) {
                 let mut is_updated = false;
                 let entered = slot.write(|| {
-                    is_updated = slot.holds(key);
+                    is_updated = slot.holds(0, key);
                     is_updated.then(|| store(slot.value_words(), value)).map(|()| tag)
                 });
                 match entered {
@@ -268,26 +273,31 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
 
 #[inline(always)]
 fn probe(index: &[AtomicU64], tag: Tag) -> impl Iterator<Item = (&AtomicU64, Link)> {
-    (0..MOST_PROBES.min(index.len())).map(move |step| {
-        let word = &index[(tag.0 as usize + step) & (index.len() - 1)];
-        (word, Link(word.load(Relaxed)))
+    (0..MOST_PROBES).map_while(move |step| {
+        let word = index.get((tag.0 as usize + step) & index.len().wrapping_sub(1))?;
+        Some((word, Link(word.load(Relaxed))))
     })
 }
 
-/// A value that is being read.
+/// A value that is being read. What is copied from it may be torn, and counts only if it is intact afterwards.
+/// Loads are relaxed and fenced because the mapping may be read-only.
 #[derive(Clone, Copy)]
-pub struct Value<'a>(&'a [AtomicU64]);
+pub struct Reading<'a> {
+    head: &'a AtomicU64,
+    before: u64,
+    value: &'a [AtomicU64],
+}
 
-impl Value<'_> {
+impl Reading<'_> {
     #[inline(always)]
     pub fn words<const N: usize>(self, first: usize) -> [u64; N] {
-        load(&self.0[first..])
+        load(&self.value[first..])
     }
 
-    /// Spares a large value a second copy.
     #[inline(always)]
-    pub fn copy_to(self, room: &mut [u64]) {
-        room.iter_mut().zip(self.0).for_each(|(copy, word)| *copy = word.load(Relaxed));
+    pub fn is_intact(self) -> bool {
+        fence(Acquire);
+        self.before & 1 == 0 && self.before != 0 && self.head.load(Relaxed) == self.before
     }
 }
 
@@ -312,23 +322,15 @@ impl<'a, const VALUE: usize> Slot<'a, VALUE> {
     }
 
     #[inline(always)]
-    fn holds(self, key: &[u64]) -> bool {
-        self.key_words().iter().zip(key).all(|(word, &wanted)| word.load(Relaxed) == wanted)
+    fn holds(self, at: usize, key: &[u64]) -> bool {
+        self.key_words()[at..].iter().zip(key).all(|(word, &wanted)| word.load(Relaxed) == wanted)
     }
 
-    /// Copies, then validates. Loads are relaxed and fenced because the mapping may be read-only.
     #[inline(always)]
-    fn read<T>(self, mut copy: impl FnMut(Self) -> T) -> Option<T> {
-        for _ in 0..ATTEMPTS {
-            let before = self.head().load(Relaxed);
-            fence(Acquire);
-            let copied = copy(self);
-            fence(Acquire);
-            if before & 1 == 0 && self.head().load(Relaxed) == before {
-                return (before != 0).then_some(copied);
-            }
-        }
-        None
+    fn begin_reading(self) -> Reading<'a> {
+        let before = self.head().load(Relaxed);
+        fence(Acquire);
+        Reading { head: self.head(), before, value: self.value_words() }
     }
 
     /// `change` returns the slot's tag if it wrote. `None` if another writer is inside.
@@ -358,6 +360,11 @@ fn store(words: &[AtomicU64], values: &[u64]) {
 /// bytes took a tenth of a hit. It is part of a shared table's format.
 #[inline(always)]
 pub fn hash(key: &[u64]) -> u64 {
+    hash_in_parts(key, &[])
+}
+
+#[inline(always)]
+fn hash_in_parts(key: &[u64], rest: &[u64]) -> u64 {
     const SALT: u64 = 0x9e37_79b9_7f4a_7c15;
     let fold = |a: u64, b: u64| {
         let product = u128::from(a) * u128::from(b);
@@ -365,6 +372,9 @@ pub fn hash(key: &[u64]) -> u64 {
     };
     // The rotation also keeps this from being vectorised, which would stall on a key just written.
     let mix = |hash: u64, [a, b]: [u64; 2]| hash.rotate_left(7) ^ fold(a ^ SALT, b ^ !SALT.rotate_left(29));
-    let (pairs, odd) = key.as_chunks();
-    fold(pairs.iter().copied().fold(0, mix) ^ odd.first().copied().unwrap_or(0), SALT)
+    let take = |hash, words: &[u64]| {
+        let (pairs, odd) = words.as_chunks();
+        pairs.iter().copied().fold(hash, mix) ^ odd.first().copied().unwrap_or(0)
+    };
+    fold(take(take(0, key), rest), SALT)
 }

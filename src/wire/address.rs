@@ -157,30 +157,6 @@ impl SockAddr {
     }
 }
 
-/// A `sockaddr_in`, or no address, small enough for a register.
-#[derive(Clone, Copy)]
-pub struct Ipv4SockAddr(u64);
-
-impl Ipv4SockAddr {
-    /// `None` if the [`SockAddr`] that starts with this word is of another family.
-    #[inline]
-    pub fn from_first_word(word: u64) -> Option<Self> {
-        let [family, ..]: [u16; 4] = zerocopy::transmute!(word);
-        matches!(family.into(), libc::AF_UNSPEC | libc::AF_INET).then_some(Self(word))
-    }
-
-    #[inline]
-    pub fn is_set(self) -> bool {
-        self.0 != 0
-    }
-
-    /// The address as C sees it.
-    #[inline]
-    pub fn padded(self) -> [u64; 2] {
-        [self.0, 0]
-    }
-}
-
 impl From<SocketAddr> for SockAddr {
     fn from(address: SocketAddr) -> Self {
         let port = address.port().into();

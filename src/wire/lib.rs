@@ -11,7 +11,7 @@ mod path;
 mod port;
 mod target;
 
-pub use address::{AF_IB, Ipv4SockAddr, SockAddr};
+pub use address::{AF_IB, SockAddr};
 pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
 pub use moment::Moment;
 pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};
