@@ -201,6 +201,11 @@ impl KernelId {
         if reply.count[0] == 0 { Err(Errno::NODATA.into()) } else { Ok(reply.first.record) }
     }
 
+    /// The kernel answers only on the id's own channel, so another rdma_cm channel does not pass.
+    pub fn lacks_route(self) -> bool {
+        self.path().is_err_and(|error| error.raw_os_error() == Some(libc::ENODATA))
+    }
+
     pub fn destroy(self) {
         self.destroy_and_count();
     }

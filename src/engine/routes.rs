@@ -112,8 +112,11 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         self.pleaded_at = now;
         evidence.own.board(key.ends.sgid, now).change_pace(now, |pace| flow::forget_if_idle(pace, now));
         self.review(evidence, &id, Some(who), now);
-        self.dispatch(evidence, now);
-        self.due_at = self.due_at.min(now + BRISK_POLL);
+        // Behind a whole window's worth of others, its turn can hardly have come.
+        if self.wants.len() <= tables::Board::MOST_IN_FLIGHT {
+            self.dispatch(evidence, now);
+        }
+        self.due_at = self.due_at.min(now + self.poll(now));
     }
 
     /// The waiter gets no answer. Its query goes on, for whoever asks next.
@@ -213,14 +216,19 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         self.dispatch(evidence, now);
 
         self.stepped_at = now;
-        let poll = (now.since(self.pleaded_at) / 8).clamp(BRISK_POLL, SLOW_POLL);
         let is_busy = self.wants.len() != 0 || self.errands.iter().any(|errand| errand.seat.is_some());
         self.due_at = match (is_busy, self.errands.is_empty()) {
-            (true, _) if self.wants.len() != 0 => now + poll,
+            (true, _) if self.wants.len() != 0 => now + self.poll(now),
             (true, _) => now + SLOW_POLL,
             (false, false) => now + REVIEW,
             (false, true) => Moment::NEVER,
         };
+    }
+
+    /// A caller that waits for one path at a time needs each soon. One that waits for many gains more
+    /// from leaving the CPU to those who are asking.
+    fn poll(&self, now: Moment) -> Duration {
+        (now.since(self.pleaded_at) / 8).max(BRISK_POLL * self.wants.len() as u32 / 2).clamp(BRISK_POLL, SLOW_POLL)
     }
 
     /// Gives up every seat and errand. Returns who was waiting.

@@ -56,16 +56,9 @@ impl PendingId {
         !matches!(self.wait, Wait::Asking(_))
     }
 
-    fn path(&self) -> io::Result<PathRecord> {
-        match FileId::of(self.kernel.channel)? {
-            file if file == self.channel_file => self.kernel.path(),
-            _ => Err(io::Error::from_raw_os_error(libc::EBADF)),
-        }
-    }
-
-    /// The kernel answers only on the id's own channel, so another rdma_cm channel does not pass.
-    pub fn lacks_route(&self) -> bool {
-        self.path().is_err_and(|error| error.raw_os_error() == Some(libc::ENODATA))
+    /// `None` if the host has closed its channel.
+    fn checked(&self) -> Option<KernelId> {
+        FileId::of(self.kernel.channel).is_ok_and(|file| file == self.channel_file).then_some(self.kernel)
     }
 }
 
@@ -75,6 +68,7 @@ pub struct PendingIds {
     ids: BTreeMap<u32, PendingId>,
     asking: BTreeMap<ErrandId, u32>,
     turned_away: Vec<u32>,
+    last_held: u32,
     /// The twins' events that have been fetched and not acknowledged, each with its id, by their addresses.
     unacknowledged: BTreeMap<usize, usize>,
 }
@@ -88,6 +82,13 @@ impl PendingIds {
         self.get(handle).is_some_and(PendingId::is_ours_to_end)
     }
 
+    /// The channel's file, if the last id to be held is on it and still is.
+    pub fn held_channel(&self, channel: RawFd) -> Option<FileId> {
+        let last =
+            self.get(self.last_held).filter(|id| id.kernel.channel == channel && matches!(id.wait, Wait::Held(_)));
+        last.map(|id| id.channel_file)
+    }
+
     pub fn needs_helper(&self) -> bool {
         !self.turned_away.is_empty()
     }
@@ -96,7 +97,8 @@ impl PendingIds {
         match id.wait {
             Wait::Asking(errand) => self.asking.extend([(errand, id.kernel.handle)]),
             Wait::TurnedAway(_) => self.turned_away.push(id.kernel.handle),
-            _ => {}
+            Wait::Held(_) => self.last_held = id.kernel.handle,
+            Wait::Posted(..) => {}
         }
         self.ids.insert(id.kernel.handle, id);
     }
@@ -121,6 +123,7 @@ impl PendingIds {
     pub fn take_replies(&mut self) -> Vec<(ErrandId, PathRecord)> {
         // Some kernels show a path while they are still copying it.
         let settled = |id: &PendingId| {
+            let id = id.checked()?;
             id.path().ok().filter(|path| path.mtu_bytes().is_some() && id.path().is_ok_and(|again| again == *path))
         };
         let replies: Vec<_> = self
@@ -141,7 +144,8 @@ impl PendingIds {
             (false, Some(usable)) => caches.count_route_hit(&usable),
             (false, None) => caches.count(Counter::RouteMisses),
         }
-        if !id.lacks_route() {
+        // The kernel itself refuses a path for an id that needs none.
+        if id.checked().is_none_or(|kernel| answer.is_err() && !kernel.lacks_route()) {
             return;
         }
         let destination = hold.target.destination;
@@ -177,7 +181,7 @@ impl PendingIds {
         for handle in std::mem::take(&mut self.turned_away) {
             if let Some(&id @ PendingId { wait: Wait::TurnedAway(hold), .. }) = self.ids.get(&handle) {
                 self.ids.remove(&handle);
-                if id.lacks_route() {
+                if id.checked().is_some_and(KernelId::lacks_route) {
                     self.let_ask(caches, id, hold, hold.plea.timeout);
                 }
             }

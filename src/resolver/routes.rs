@@ -100,10 +100,12 @@ pub fn resolve(
     let target = Target::new(connection.source, connection.destination, connection.space, state.tos);
     let hold =
         Hold { key, target, plea: Plea { need: Need::Connection, since: now, timeout, is_urgent: true }, is_miss };
+    // While an id is held, its channel is known to be open to the helper.
+    let proven = work.ids.held_channel(kernel.channel);
     let id = PendingId {
         address: connection.address,
         kernel,
-        channel_file: FileId::of(kernel.channel).ok()?,
+        channel_file: proven.or_else(|| FileId::of(kernel.channel).ok())?,
         wait: Wait::Held(hold),
     };
     // An id that had this handle was closed behind our back.
@@ -111,7 +113,8 @@ pub fn resolve(
     let offered =
         (is_miss && !is_promised).then(|| work.engine.offer_own_query(&evidence, key, timeout, now)).flatten();
     // A real-time thread that polls its channel could starve the helper. One that waits for it cannot.
-    let is_held = offered.is_none() && (is_promised || !is_real_time()) && may_hold(resolver, work, &id);
+    let is_held =
+        offered.is_none() && (is_promised || !is_real_time()) && may_hold(resolver, work, kernel, proven.is_some());
     if is_miss || !is_held {
         caches.count(Counter::RouteMisses);
     }
@@ -157,8 +160,8 @@ fn inject(resolver: &Resolver, connection: &Connection, usable: &Usable) -> io::
 
 /// Whether the helper is sure to be able to finish the id. If this thread may use both the id and the
 /// helper's channel, so may the helper.
-fn may_hold(resolver: &'static Resolver, work: &mut Work, id: &PendingId) -> bool {
-    id.lacks_route() && helper::is_dependable(resolver, work)
+fn may_hold(resolver: &'static Resolver, work: &mut Work, id: KernelId, is_proven: bool) -> bool {
+    id.lacks_route() && (is_proven || helper::is_dependable(resolver, work))
 }
 
 /// Takes an id out of our hands and the engine's. Its twin, if it has one, is left to the caller.
@@ -258,7 +261,7 @@ pub fn take_back(resolver: &'static Resolver, id: PendingId, kernel: KernelId) {
     match id.wait {
         Wait::Asking(_) => {}
         Wait::Posted(hold, _, status) if work.ids.post(id, hold, status).is_ok() => {}
-        Wait::Held(hold) if is_watching && may_hold(resolver, work, &id) => {
+        Wait::Held(hold) if is_watching && may_hold(resolver, work, kernel, false) => {
             work.ids.insert(id);
             work.engine.wait(&evidence, Client::Id(kernel.handle), hold.key, hold.target, hold.plea, clock::now());
         }

@@ -18,7 +18,6 @@ pub enum Asker {
     /// A private id, or else the application's id that carries the errand.
     Errand(Rank, ErrandId, Option<usize>),
     Ipoib,
-    /// For each id that it holds on this host.
     Ibacm,
 }
 

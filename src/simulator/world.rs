@@ -8,7 +8,7 @@ use engine::{Action, ErrandId, Need, Order, Outcome, RouteError, Verdict};
 use fastrand::Rng;
 use tables::{Heap, Kind, PathTable, Term};
 use wire::mad::{MadHeader, SaReply, SaRequest};
-use wire::{Moment, PathQuery, PathRecord};
+use wire::{Gid, Moment, PathQuery, PathRecord};
 
 use crate::fabric::Fabric;
 use crate::kernel::{Asker, Kernels, PendingQuery, SENDS};
@@ -21,6 +21,7 @@ const PROBE_TIME: Duration = Duration::from_micros(50);
 const HELPER_DELAY: Duration = Duration::from_millis(50);
 const PRIVATE_TIMEOUT: Duration = Duration::from_secs(200);
 const IPOIB_TIMEOUT: Duration = Duration::from_secs(1);
+const KERNELS_PATIENCE: Duration = Duration::from_secs(2);
 /// ibacm's defaults, with OpenSM's subnet timeout added.
 const IBACM_INTERVAL: Duration = Duration::from_secs(3);
 const IBACM_SENDS: u32 = 3;
@@ -59,8 +60,9 @@ struct Host {
     table: PathTable,
     processes: BTreeMap<usize, Process>,
     service: Option<HostService>,
-    ibacm_queue: VecDeque<usize>,
-    ibacm_paths: BTreeMap<usize, PathRecord>,
+    /// The kernel's queries that it has, by number. It is asking for the first.
+    ibacm_queue: VecDeque<(u64, PathQuery)>,
+    ibacm_paths: BTreeMap<Gid, PathRecord>,
 }
 
 pub struct World {
@@ -237,13 +239,7 @@ impl World {
         }
         self.ids.push(IdLog { rank, peer, asked: self.elapsed(), timeout, events: Vec::new() });
         match self.contender {
-            Contender::Stock => self.ask_kernel(host, Asker::Id(id), key.query(), timeout),
-            Contender::Ibacm => {
-                self.hosts[host].ibacm_queue.push_back(id);
-                if self.hosts[host].ibacm_queue.len() == 1 {
-                    self.run_ibacm(host);
-                }
-            }
+            Contender::Stock | Contender::Ibacm => self.ask_kernel(host, Asker::Id(id), key.query(), timeout),
             Contender::Library | Contender::Service => {
                 let (process, view) = self.process(rank);
                 match process.resolve(view, id, key, timeout) {
@@ -288,6 +284,16 @@ impl World {
     fn ask_kernel(&mut self, host: usize, asker: Asker, query: PathQuery, timeout: Duration) {
         let number =
             self.kernels.begin(PendingQuery { host, asker, query, interval: timeout / (SENDS - 1), sends_left: SENDS });
+        if self.contender == Contender::Ibacm {
+            // Programs block for as long as it takes, but the kernel's patience ends.
+            if asker == Asker::Ipoib {
+                self.timeline.after(KERNELS_PATIENCE, Happening::Resend(number));
+            }
+            self.hosts[host].ibacm_queue.push_back((number, query));
+            return if self.hosts[host].ibacm_queue.len() == 1 {
+                self.run_ibacm(host)
+            };
+        }
         let Some(service) = &mut self.hosts[host].service else { return self.send(number) };
         service.vouch(self.timeline.now);
         service.server.answer(&service.evidence(), number, query, self.timeline.now);
@@ -345,18 +351,17 @@ impl World {
             }
             Asker::Ipoib => {}
             Asker::Ibacm => {
-                let id = self.hosts[host].ibacm_queue.pop_front().expect("it asked for the first");
-                self.hosts[host].ibacm_paths.extend(result.ok().map(|path| (self.ids[id].peer, path)));
-                self.end_id(id, result);
+                let (first, query) = self.hosts[host].ibacm_queue.pop_front().expect("it asked for the first");
+                self.hosts[host].ibacm_paths.extend(result.ok().map(|path| (query.ends.dgid, path)));
+                self.end_query(first, result);
                 self.run_ibacm(host);
             }
         }
     }
 
     fn run_ibacm(&mut self, host: usize) {
-        while let Some(&id) = self.hosts[host].ibacm_queue.front() {
-            let Some(&path) = self.hosts[host].ibacm_paths.get(&self.ids[id].peer) else {
-                let query = Fabric::key(host, self.ids[id].peer).query();
+        while let Some(&(first, query)) = self.hosts[host].ibacm_queue.front() {
+            let Some(&path) = self.hosts[host].ibacm_paths.get(&query.ends.dgid) else {
                 let number = self.kernels.begin(PendingQuery {
                     host,
                     asker: Asker::Ibacm,
@@ -367,7 +372,7 @@ impl World {
                 return self.send(number);
             };
             self.hosts[host].ibacm_queue.pop_front();
-            self.end_id(id, Ok(path));
+            self.end_query(first, Ok(path));
         }
     }
 
