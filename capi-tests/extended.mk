@@ -10,7 +10,7 @@ PORTABLE := busy freshness guest limits probes programs service sites
 test-all: test
 	capi-tests/setup --all
 	$(MAKE) dist test-cross extended-programs
-	capi-tests/run capi-tests/extended/*.sh
+	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run capi-tests/extended/*.sh
 	LAB_KERNEL=6.12 capi-tests/run $(PORTABLE)
 	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE)
 

@@ -186,6 +186,12 @@ start_serving() {
     eventually logged service 'loaded [0-9]+ paths'
 }
 
+# Its peak in kB, with the whole table.
+service_memory() {
+    awk -v table="$(du -k /run/rdmaresolve/paths.v2 | cut -f1)" \
+        '{ kb[$1] = $2 } END { print kb["VmHWM:"] - kb["RssShmem:"] + table }' "/proc/$SERVICE/status"
+}
+
 start_ibacm() {
     "$LAB/start-ibacm"
     cat /run/ibacm.pid <(echo) >>/run/started

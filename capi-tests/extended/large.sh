@@ -16,7 +16,7 @@ costs() {
 }
 
 test_demand_fills_a_table_that_lasts() {
-    local job memory
+    local job
     for job in '4 4000' '5000 1000' '7000 1000'; do
         # shellcheck disable=SC2086
         stock rank $job 60000 | cut -d' ' -f1,2 >"/run/out/paths-${job% *}"
@@ -25,8 +25,7 @@ test_demand_fills_a_table_that_lasts() {
     eventually logged service 'will fetch all paths'
     costs 1500 4 4000
     logged service 'loaded 10158 paths'
-    memory=$(awk '/^(VmHWM|RssShmem)/ { m[$1] = $2 } END { print m["VmHWM:"] - m["RssShmem:"] }' "/proc/$SERVICE/status")
-    note "the service took at most $memory kB, and its table $(du -k /run/rdmaresolve/paths.v2 | cut -f1) kB"
+    note "the service took at most $(service_memory) kB, its table included"
 
     within 60000 is_older_than $((2 * RDMARESOLVE_SERVICE_TTL))
     costs 20 5000 1000
