@@ -53,7 +53,7 @@ fn check_active_port(findings: &mut Findings, settings: &Settings, port: &Port) 
         let text = format!("cannot open its verbs device, so its routes are not cached: {error}");
         return findings.flag(PROBLEM, port, text, "Install its libibverbs provider.");
     }
-    // Two limited members have no path, and that includes a port and itfindings.
+    // Two limited members have no path, and that includes a port and itself.
     let gid = port.gids().next().unwrap_or_default();
     let pkey = port.pkeys().find(|pkey| pkey.is_full() && !pkey.is_unused()).unwrap_or(PKey::DEFAULT);
     let mut session = truth::session(port);
