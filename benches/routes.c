@@ -30,14 +30,6 @@ struct contender {
 	double samples[SAMPLES];
 };
 
-static int set_known_path(struct rdma_cm_id *id, int timeout_ms)
-{
-	static struct ibv_path_data path = { .flags = 0x2b, .path = { .dlid = 0x202, .pkey = 0xffff, .mtu = 0x85 } };
-
-	(void)timeout_ms;
-	return rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof(path));
-}
-
 enum { STOCK, OURS, FLOOR };
 
 static struct contender contenders[] = {

@@ -10,7 +10,7 @@
 
 int main(int argc, char **argv)
 {
-	void *library = dlopen("librdmacm.so", RTLD_NOW);
+	void *library = dlopen("librdmacm.so", RTLD_NOW | (getenv("GLOBAL") ? RTLD_GLOBAL : 0));
 	struct sockaddr_in peer = { .sin_family = AF_INET, .sin_port = htons(7471) };
 
 	assert(argc == 3 && library && inet_aton(argv[1], &peer.sin_addr));

@@ -176,6 +176,14 @@ int connect_id(struct rdma_cm_id *id)
 	return outcome(id, rdma_connect(id, &parameters)) ?: rdma_establish(id) ? errno : 0;
 }
 
+int set_known_path(struct rdma_cm_id *id, int timeout_ms)
+{
+	static struct ibv_path_data path = { .flags = 0x2b, .path = { .dlid = 0x202, .pkey = 0xffff, .mtu = 0x85 } };
+
+	(void)timeout_ms;
+	return rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof(path));
+}
+
 int dlid_of_node(int node, int port)
 {
 	struct rdma_event_channel *channel = rdma_create_event_channel();

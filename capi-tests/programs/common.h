@@ -60,6 +60,8 @@ int next_event(struct rdma_event_channel *channel, int timeout_ms, struct rdma_c
 /* These return 0 or an error number, for either kind of id. */
 int route(struct rdma_cm_id *id, int timeout_ms);
 int connect_id(struct rdma_cm_id *id);
+/* Has the form of rdma_resolve_route, and sets a made-up path. */
+int set_known_path(struct rdma_cm_id *id, int timeout_ms);
 /* The DLID of the path to a node, by a fresh id. */
 int dlid_of_node(int node, int port);
 /* rdma_getaddrinfo, repeated until the result has a route. */

@@ -155,6 +155,23 @@ static void out_of_memory(void)
 	CHECK(next_event(id->channel, 10000, &event) == RDMA_CM_EVENT_ROUTE_RESOLVED && dlid_of_node(10, 1));
 }
 
+/* The SA is silent. No more can be mapped while thousands of ids wait, and then all fail at once. */
+static void out_of_address_space(void)
+{
+	enum { IDS = 3000 };
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	static struct rdma_cm_id *ids[IDS];
+	struct rdma_cm_event event;
+
+	for (int i = 0; i < IDS; i++)
+		CHECK((ids[i] = id_to_node(channel, 5, i % 2 ? i : 1)));
+	for (int i = 0; i < IDS; i++)
+		CHECK(!rdma_resolve_route(ids[i], 2000));
+	CHECK(counters().route_misses == IDS && !setrlimit(RLIMIT_AS, &(struct rlimit){ 0, 0 }));
+	for (int i = 0; i < IDS; i++)
+		CHECK(next_event(channel, 20000, &event) == RDMA_CM_EVENT_ROUTE_ERROR);
+}
+
 /* Not preloaded: LIBRARY names the file. */
 static void unload(void)
 {
@@ -178,7 +195,8 @@ int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "reuse-descriptors", reuse_descriptors }, { "broken-stderr", broken_stderr },
 		{ "drop-privileges", drop_privileges }, { "new-namespaces", new_namespaces },
-		{ "no-descriptors-left", no_descriptors_left }, { "out-of-memory", out_of_memory }, { "unload", unload },
+		{ "no-descriptors-left", no_descriptors_left }, { "out-of-memory", out_of_memory },
+		{ "out-of-address-space", out_of_address_space }, { "unload", unload },
 		{ "from-constructor", from_constructor } };
 
 	return run_case(argc, argv, cases, COUNT(cases));

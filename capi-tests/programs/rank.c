@@ -5,6 +5,7 @@
  *   N        connects to this port
  *   gap=MS   asks for the routes this far apart, and fetches none until it has asked for all
  *   stop     the same, and stops itself before it fetches any
+ *   known    sets a made-up path in place of each route, which is the least that any cache could do
  *
  * Prints the digest that `peers` would, the counts, the whole time, and the longest wait for one route.
  */
@@ -19,10 +20,11 @@ struct peer {
 };
 
 static int timeout_ms;
+static bool knows_paths;
 
 static void ask(struct peer *peer)
 {
-	CHECK(!rdma_resolve_route(peer->id, timeout_ms));
+	CHECK(!(knows_paths ? set_known_path : rdma_resolve_route)(peer->id, timeout_ms));
 	peer->asked = now_ms();
 }
 
@@ -39,6 +41,7 @@ int main(int argc, char **argv)
 	CHECK(argc > 3 && channel);
 	count = atoi(argv[2]);
 	timeout_ms = atoi(argv[3]);
+	knows_paths = has_word(argv, "known");
 	for (int i = 4; i < argc; i++) {
 		sscanf(argv[i], "%d", &port);
 		sscanf(argv[i], "gap=%d", &gap_ms);

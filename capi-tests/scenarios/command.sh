@@ -120,7 +120,14 @@ dlopen_hits() {
     has "$output" "routes: 19 hits"
     same "$(user "$1" run --dlopen probe keep node5 1 2>&1)" "$(truth 5)"
 }
-test_run_catches_dlopen() { dlopen_hits rdmaresolve; }
+test_run_catches_dlopen() {
+    dlopen_hits rdmaresolve
+    has "$(user GLOBAL=1 rdmaresolve run --report by-dlopen 198.18.0.6 1 2>&1)" "add --dlopen"
+    # A plugin that links librdmacm is reached by the preload, though this one makes no call.
+    exits 0 user rdmaresolve run --report as-plugin $T/probe </dev/null
+    has "$output" "resolved no name"
+    lacks "$output" "--dlopen"
+}
 
 test_doctor_passes_a_sound_host() {
     exits 0 "${CLI[@]}" doctor --json

@@ -65,6 +65,7 @@ test_setuid_midway() { LD_PRELOAD=$LIBRARY host drop-privileges; }
 test_entering_namespaces_that_need_one_thread() { LD_PRELOAD=$LIBRARY host new-namespaces; }
 test_no_descriptors_left() { ours host no-descriptors-left; }
 test_no_memory_left() { ours host out-of-memory; }
+test_no_memory_left_while_thousands_wait() { sa 'drop path'; ours host out-of-address-space; }
 test_dlclose() { user LIBRARY="$LIBRARY" host unload; }
 test_called_from_a_constructor() { sa 'latency 300'; ours PLUGIN="$T/constructor.so" host from-constructor; }
 test_memory_is_fixed_whatever_is_asked() { ours lists fixed-memory; }

@@ -88,7 +88,7 @@ sa_outage() {
     # The outage, which outlasts both.
     sleep 3
     says "$path" connect server 7471
-    same "$(user rdmaresolve stats --json | jq '.user.grace_routes >= 1')" true
+    same "$(user rdmaresolve stats --json | jq '.user.grace_routes + .system.grace_routes >= 1')" true
     same "$(ours RDMARESOLVE_GRACE=0 probe route server 7471 | sed 's/sgid.*/served/')" "${2:-route failed: ETIMEDOUT}"
 }
 test_a_known_peer_connects_through_an_sa_outage() { sa_outage; }

@@ -42,11 +42,6 @@ functions! {
 
 static STOCK: OnceBox<Stock> = OnceBox::new();
 
-/// Whether any of our exports has been called.
-pub fn has_been_needed() -> bool {
-    STOCK.get().is_some()
-}
-
 /// `None` only if librdmacm is not installed.
 #[inline(always)]
 pub fn stock() -> Option<&'static Stock> {

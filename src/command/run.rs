@@ -82,8 +82,11 @@ impl Run {
             Ok(status) => status,
             Err(error) => return Ok(self.failed_to_start(&error)),
         };
-        print_report(Counters::new(&Region::shared(report.as_file(), 0, counters::WORDS, Access::Read)?));
-        if !self.dlopen && report.as_file().metadata()?.len() > counters::BYTES as u64 {
+        let words = Region::shared(report.as_file(), 0, counters::WORDS, Access::Read)?;
+        let counters = Counters::new(&words);
+        print_report(counters);
+        let saw_no_route = counters.total(Counter::RouteHits) + counters.total(Counter::RouteMisses) == 0;
+        if !self.dlopen && saw_no_route && report.as_file().metadata()?.len() > counters::BYTES as u64 {
             complain("the program loaded librdmacm by dlopen, and so passed us by; add --dlopen");
         }
         Ok(ExitCode::from(status))

@@ -4,6 +4,8 @@
 //! and [`Engine::step`] when it is due. After each, it carries out every [`Action`].
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{Included, Unbounded};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tables::counters::Counter;
@@ -25,6 +27,7 @@ const LATE: Duration = Duration::from_millis(50);
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(4);
 /// After so many replies that raced a change, callers get the next, as they would from stock.
 const MOST_RACES: u32 = 3;
+const ENOMEM: i32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RouteError {
@@ -105,6 +108,10 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
 
     /// `key` is a [shared](Evidence::shared_key) one, here and below.
     pub fn wait(&mut self, evidence: &Evidence, who: W, key: PathKey, how: H, plea: Plea, now: Moment) {
+        // All may be answered and counted at once, when the process has no memory left to give.
+        if self.actions.try_reserve(2 * self.waiting.len()).is_err() {
+            return self.actions.push_back(Action::Answer(who, Err(RouteError::NotSent(ENOMEM))));
+        }
         self.due_at = self.due_at();
         let (id, want) = (id_of(&key), self.wants.get_or_add(key, how, plea.timeout));
         want.waiters.insert(who, Waiter { plea, patient_from: plea.since });
@@ -210,9 +217,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
     pub fn step(&mut self, evidence: &Evidence, now: Moment) {
         self.excuse_lateness(evidence, now);
         self.mind_errands(evidence, now);
-        for id in self.wants_to_review(evidence, now) {
-            self.review(evidence, &id, None, now);
-        }
+        self.review_news(evidence, now);
         self.dispatch(evidence, now);
 
         self.stepped_at = now;
@@ -247,8 +252,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         if late < SLOW_POLL {
             return;
         }
-        for id in self.wants.ids() {
-            let Some(want) = self.wants.get(&id).filter(|want| late > want.timeout / 10) else { continue };
+        for want in self.wants.iter_mut().filter(|want| late > want.timeout / 10) {
             let silent_since = silent_since(evidence, &want.key, now).unwrap_or(now);
             for waiter in want.waiters.values_mut().filter(|waiter| late > waiter.plea.timeout / 10) {
                 waiter.patient_from = now.min(waiter.patient_from.max(silent_since) + late);
@@ -278,20 +282,32 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         self.errands = errands;
     }
 
-    fn wants_to_review(&mut self, evidence: &Evidence, now: Moment) -> Vec<WantId> {
-        let (mut ids, mut is_complete) = (Vec::new(), now < self.review_at);
-        for (table, bookmark) in [Some(evidence.own), evidence.system].into_iter().flatten().zip(&mut self.bookmarks) {
+    /// Reviews the wants that there is news of, and now and then all.
+    fn review_news(&mut self, evidence: &Evidence, now: Moment) {
+        let mut is_complete = now < self.review_at;
+        for (index, table) in [Some(evidence.own), evidence.system].into_iter().flatten().enumerate() {
             table.catch_up();
-            match table.news(bookmark) {
-                Some(guids) => ids.extend(guids.flat_map(|guid| self.wants.ids_for_peer(guid))),
-                None => is_complete = false,
+            let news = table.news(&mut self.bookmarks[index]);
+            is_complete &= news.is_some();
+            for guid in news.into_iter().flatten().take_while(|_| is_complete) {
+                self.review_peers(evidence, guid..=guid, now);
             }
         }
-        if is_complete {
-            return ids;
+        if !is_complete {
+            self.review_at = self.next_review_at(now);
+            self.review_peers(evidence, 0..=u64::MAX, now);
         }
-        self.review_at = now + REVIEW.max(Duration::from_micros(25) * self.waiting.len() as u32);
-        self.wants.ids()
+    }
+
+    fn next_review_at(&self, now: Moment) -> Moment {
+        now + REVIEW.max(Duration::from_micros(25) * self.waiting.len() as u32)
+    }
+
+    fn review_peers(&mut self, evidence: &Evidence, guids: RangeInclusive<u64>, now: Moment) {
+        let mut last = None;
+        while let Some(id) = self.wants.next_for_peers(&guids, last) {
+            self.review(evidence, last.insert(id), None, now);
+        }
     }
 
     /// Answers each of a want's waiters that can be answered, or `only` one, and queues it for the rest.
@@ -301,30 +317,28 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         let (pace, silent_since) =
             (evidence.own.board(key.ends.sgid, now).pace(now), silent_since(evidence, &key, now));
         let mut lanes = if only.is_some() { want.lanes } else { Lanes::default() };
-        let (mut answers, mut is_last_call) = (Vec::new(), false);
-        let waiters = match only {
-            Some(who) => want.waiters.range(who..=who),
-            None => want.waiters.range(..),
-        };
-        for (&who, &Waiter { plea, patient_from }) in waiters {
+        let mut is_last_call = false;
+        let range = only.map_or((Unbounded, Unbounded), |who| (Included(who), Included(who)));
+        let answered = want.waiters.extract_if(range, |&who, &mut Waiter { plea, patient_from }| {
             let overdue_at = flow::overdue_at(&pace, plea.since, plea.timeout);
             let need = if plea.need == Need::Connection && now >= overdue_at { Need::Overdue } else { plea.need };
             let unheard_since = patient_from.max(silent_since.unwrap_or(now));
             let last_call_at = flow::last_call_at(unheard_since, plea.timeout);
             let fails_at = flow::fails_at(unheard_since, plea.timeout) + self.detour;
-            match evidence.judge(&key, need, plea.since, now) {
+            let answer = match evidence.judge(&key, need, plea.since, now) {
                 Verdict::Use(usable) => {
                     if plea.since >= usable.expires && need == Need::Overdue {
                         want.refresh_until = now + flow::LONGEST_REPLY;
                         self.actions.push_back(Action::Count(Counter::GraceRoutes));
                     }
-                    answers.push((who, Ok(usable)));
+                    Ok(usable)
                 }
-                Verdict::Refused => answers.push((who, Err(RouteError::NoPath))),
-                Verdict::Probe(record) => (lanes[Lane::Probe as usize], want.to_probe) = (true, record),
-                Verdict::Ask if now >= fails_at || want.losses >= flow::MOST_TRIES => {
-                    answers.push((who, Err(RouteError::Silent)))
+                Verdict::Refused => Err(RouteError::NoPath),
+                Verdict::Probe(record) => {
+                    (lanes[Lane::Probe as usize], want.to_probe) = (true, record);
+                    return false;
                 }
+                Verdict::Ask if now >= fails_at || want.losses >= flow::MOST_TRIES => Err(RouteError::Silent),
                 Verdict::Ask => {
                     lanes[if plea.is_urgent { Lane::Urgent } else { Lane::Background } as usize] = true;
                     is_last_call |=
@@ -332,16 +346,17 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
                     // Ids that began moments apart are dealt with together.
                     let next = [overdue_at, last_call_at, fails_at].into_iter().filter(|&at| at > now).min();
                     self.review_at = self.review_at.min(next.unwrap_or(now).max(now + plea.timeout / 50));
+                    return false;
                 }
-            }
+            };
+            self.actions.push_back(Action::Answer(who, answer));
+            true
+        });
+        for (who, _) in answered {
+            self.waiting.remove(&who);
         }
         lanes[Lane::Background as usize] |= now < want.refresh_until;
-        self.review_at = self.review_at.min(now + REVIEW.max(Duration::from_micros(25) * self.waiting.len() as u32));
-        for (who, answer) in answers {
-            want.waiters.remove(&who);
-            self.waiting.remove(&who);
-            self.actions.push_back(Action::Answer(who, answer));
-        }
+        self.review_at = self.review_at.min(self.next_review_at(now));
         self.wants.set_lanes(id, lanes);
         if is_last_call {
             let errand = self.begin(evidence, key, None, None, timeout, now);

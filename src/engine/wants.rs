@@ -1,7 +1,8 @@
 //! The paths that this process is waiting for: who waits for each, and the order in which they are asked for.
 
 use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use wire::{Gid, Moment, PathKey, PathRecord};
@@ -120,12 +121,14 @@ impl<W: Ord, H> Wants<W, H> {
         }
     }
 
-    pub fn ids(&self) -> Vec<WantId> {
-        self.all.keys().copied().collect()
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Want<W, H>> {
+        self.all.values_mut()
     }
 
-    pub fn ids_for_peer(&self, guid: u64) -> impl Iterator<Item = WantId> {
-        self.all.range((guid, [0; 7])..=(guid, [u64::MAX; 7])).map(|(id, _)| *id)
+    /// The first want for one of these peers, or the one after `last`.
+    pub fn next_for_peers(&self, guids: &RangeInclusive<u64>, last: Option<WantId>) -> Option<WantId> {
+        let start = last.map_or(Included((*guids.start(), [0; 7])), Excluded);
+        self.all.range((start, Unbounded)).next().map(|(id, _)| *id).filter(|(guid, _)| guids.contains(guid))
     }
 
     /// Each port's lanes that are not empty, with their lengths.

@@ -8,6 +8,7 @@ pub mod descriptor;
 pub mod environment;
 pub mod fork;
 pub mod library;
+pub mod loaded;
 pub mod nss;
 pub mod region;
 pub mod thread;
