@@ -102,9 +102,9 @@ test_nfs() {
     head -c 100000 /dev/urandom >/run/exported/file
     mount -t nfsd nfsd /proc/fs/nfsd
     echo '-3 +4' >/proc/fs/nfsd/versions
+    echo 10 >/proc/fs/nfsd/nfsv4gracetime
     echo 'rdma 20049' >/proc/fs/nfsd/portlist
     echo 2 >/proc/fs/nfsd/threads
-    echo Y >/proc/fs/nfsd/v4_end_grace
     # What mountd would tell the kernel.
     echo "nfsd 198.18.0.1 $never lab" >/proc/net/rpc/auth.unix.ip/channel
     echo "lab /run/exported $never $insecure_with_fsid 65534 65534 0" >/proc/net/rpc/nfsd.export/channel

@@ -100,8 +100,8 @@ test_root_sees_and_flushes_every_users_table() {
 test_the_services_figures() {
     start_serving
     ours peers 10 1
-    stock probe route node15 1
     exits 0 rdmaresolve stats --json
     same "$(jq -c '[.users["1000"].service_table_hits, .system.table_fill_ratio > 0.9, .system.table_age_seconds > 0]' <<<"$output")" "[10,true,true]"
     same "$(jq -c '.system.ports["vib0/1"] | keys' <<<"$output")" '["backlog","sa_reply_seconds","window"]'
+    same "$(jq '.system.ports["vib0/1"].sa_reply_seconds > 0' <<<"$output")" true
 }

@@ -170,6 +170,10 @@ impl Keeper {
         now: Moment,
     ) -> bool {
         let is_unanswered = matches!(result, Err(SaError::Silent | SaError::Busy));
+        // With a full table there is no other query to tell `stats` how the SA is doing.
+        if request == SaRequest::ClassPortInfo && !is_unanswered {
+            table.board(self.port.gid, now).change_pace(now, |pace| pace.recent = now.since(asked_at));
+        }
         match request {
             SaRequest::ClassPortInfo | SaRequest::Path(_) if is_unanswered => {
                 log::warn!("{}: the SA does not answer our survey", self.port.name);
