@@ -6,6 +6,8 @@ T=/run/t
 mkdir -p $T /etc/rdma
 mkdir -m 1777 /run/out
 cp -a target/capi-tests/* target/release/{librdmaresolve.so*,rdmaresolve,rdmaresolve-dlopen} $T
+mkdir -p $T/symbolic
+$T/make-symbolic {/usr/lib/x86_64-linux-gnu,$T/symbolic}/librdmacm.so.1
 chmod -R a+rX $T /etc/rdma
 CHECKOUT=$PWD
 LIBRARY=$T/librdmaresolve.so

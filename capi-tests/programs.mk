@@ -8,7 +8,7 @@ WITH_COMMON := $(SANITIZED) listener threads host soak limits set-alias eavesdro
 ALONE := as-plugin make-symbolic by-dlopen fake-ibacm
 
 .PHONY: test-programs bench-programs
-test-programs: $(addprefix $(TESTS)/,$(WITH_COMMON) $(ALONE) $(SANITIZED:%=asan/%) constructor.so symbolic/librdmacm.so.1)
+test-programs: $(addprefix $(TESTS)/,$(WITH_COMMON) $(ALONE) $(SANITIZED:%=asan/%) constructor.so)
 
 $(WITH_COMMON:%=$(TESTS)/%): $(TESTS)/%: capi-tests/programs/%.c $(COMMON)
 	$(TEST_CC) $(filter %.c,$^) -lrdmacm -Wl,--as-needed -libumad
@@ -21,9 +21,6 @@ $(TESTS)/asan/%: capi-tests/programs/%.c $(COMMON)
 
 $(ALONE:%=$(TESTS)/%): $(TESTS)/%: capi-tests/programs/%.c capi-tests/programs/dynamic.h
 	$(TEST_CC) -rdynamic $<
-
-$(TESTS)/symbolic/librdmacm.so.1: $(TESTS)/make-symbolic $(STOCK)
-	mkdir -p $(@D) && $^ $@
 
 bench-programs: $(addprefix target/bench/,hits load routes libempty.so)
 

@@ -82,6 +82,7 @@ test_a_limited_member_leaves_no_error_in_the_sms_log() {
     : >/run/opensm-sm.log
     start_serving
     logged service 'partition 0x8001'
+    eventually resolves server 1
     has "$(user rdmaresolve query server)" "system table"
     lacks "$(tr -d '\0' </run/opensm-sm.log)" ERR
     restart_sm
