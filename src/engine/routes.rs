@@ -20,6 +20,7 @@ use crate::wants::{Lane, Lanes, Plea, Waiter, WantId, Wants, id_of};
 /// Another process's answer arrives in shared memory, which raises no event.
 const BRISK_POLL: Duration = Duration::from_millis(1);
 const SLOW_POLL: Duration = Duration::from_millis(10);
+const BATCH_POLL: Duration = Duration::from_millis(50);
 /// How often every want is looked at, in case news of it was lost.
 const REVIEW: Duration = Duration::from_millis(250);
 /// A step this late means that the process was stopped or starved.
@@ -64,6 +65,10 @@ pub struct Engine<W, H> {
     stepped_at: Moment,
     due_at: Moment,
     pleaded_at: Moment,
+    /// Among those who have waited since nobody last did.
+    shortest_timeout: Duration,
+    /// A seat is being kept for this process.
+    is_in_line: bool,
     /// No query is sent before this, since a whole table is on its way.
     paused_until: Moment,
     /// What something between the kernel and the SA may add to a query before the SA even sees it.
@@ -84,6 +89,8 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             stepped_at: Moment::PAST,
             due_at: Moment::NEVER,
             pleaded_at: Moment::PAST,
+            shortest_timeout: Duration::ZERO,
+            is_in_line: false,
             paused_until: Moment::PAST,
             detour: Duration::ZERO,
         }
@@ -113,6 +120,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             return self.actions.push_back(Action::Answer(who, Err(RouteError::NotSent(ENOMEM))));
         }
         self.due_at = self.due_at();
+        self.shortest_timeout = if self.is_waiting() { self.shortest_timeout.min(plea.timeout) } else { plea.timeout };
         let (id, want) = (id_of(&key), self.wants.get_or_add(key, how, plea.timeout));
         want.waiters.insert(who, Waiter { plea, patient_from: plea.since });
         self.waiting.insert(who, id);
@@ -231,9 +239,12 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
     }
 
     /// A caller that waits for one path at a time needs each soon. One that waits for many gains more
-    /// from leaving the CPU to those who are asking.
+    /// from leaving the CPU to those who are asking, and from taking its answers in batches.
     fn poll(&self, now: Moment) -> Duration {
-        (now.since(self.pleaded_at) / 8).max(BRISK_POLL * self.wants.len() as u32 / 2).clamp(BRISK_POLL, SLOW_POLL)
+        let wants = self.wants.len() as u32;
+        let batch = (BRISK_POLL * wants / 4).min(self.shortest_timeout / 40).clamp(SLOW_POLL, BATCH_POLL);
+        let longest = if self.is_in_line { SLOW_POLL } else { batch };
+        (now.since(self.pleaded_at) / 8).max(BRISK_POLL * wants / 2).clamp(BRISK_POLL, longest)
     }
 
     /// Gives up every seat and errand. Returns who was waiting.
@@ -367,6 +378,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
     /// Starts as many errands as the windows have room for.
     fn dispatch(&mut self, evidence: &Evidence, now: Moment) {
         let mut blocked_port = None;
+        self.is_in_line = false;
         for (port, lane, length) in self.wants.queues() {
             if lane == Lane::Urgent {
                 evidence.own.board(port, now).change_pace(now, |pace| pace.backlog = length as u64);
@@ -400,6 +412,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
                 Turn::Full => {
                     if !is_promised && lane != Lane::Background {
                         bench.wait_in_line(self.me, now);
+                        self.is_in_line = true;
                     }
                     return false;
                 }

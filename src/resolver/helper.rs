@@ -198,7 +198,11 @@ impl Shift {
             resolver.progress.notify_all();
         }
 
-        let attentive_at = if began < work.helper.attentive_until { began + ATTENTIVE } else { Moment::NEVER };
+        let attentive_at = if began < work.helper.attentive_until && !work.engine.is_waiting() {
+            began + ATTENTIVE
+        } else {
+            Moment::NEVER
+        };
         work.helper.wakes_at = self.next_tick.min(attentive_at).min(work.engine.due_at()).min(work.lookups.due_at());
         let bell = work.helper.bell.iter().map(|bell| bell.number());
         Some((
