@@ -47,7 +47,7 @@ test_promtool_accepts_the_metrics_and_the_rules() {
     rdmaresolve stats --prometheus | promtool check metrics
     promtool check rules packaging/examples/alerts.yml
     promtool test rules capi-tests/extended/alerts.yml
-    for name in $(grep -o 'rdmaresolve_[a-z_]*' packaging/examples/alerts.yml | sort -u); do
+    grep -o 'rdmaresolve_[a-z_]*' packaging/examples/alerts.yml | sort -u | while read -r name; do
         rdmaresolve stats --prometheus | grep "^${name}[ {]" >/dev/null
     done
 }

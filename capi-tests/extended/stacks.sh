@@ -20,17 +20,17 @@ queries() {
 # compare COMMAND: sets the four counts, with stock, the preload, `qos off` and the service.
 compare() {
     STOCK=$(PRELOAD='' queries "$@")
-    PRELOADED=$(PRELOAD=$LIBRARY queries "$@")
+    WITH_LIBRARY=$(PRELOAD=$LIBRARY queries "$@")
     QOS_OFF=$(PRELOAD=$LIBRARY RDMARESOLVE_QOS=off queries "$@")
     start_serving
     start far-service "$ON_NODE" server exec rdmaresolve serve
     eventually logged far-service loaded
     SERVED=$(PRELOAD=$LIBRARY queries "$@")
-    note "stock $STOCK, preload $PRELOADED, qos off $QOS_OFF, service $SERVED"
+    note "stock $STOCK, preload $WITH_LIBRARY, qos off $QOS_OFF, service $SERVED"
 }
-gains() { at_most "$PRELOADED" $((STOCK - 1)) && at_most "$QOS_OFF" "$PRELOADED" && same "$SERVED" 0; }
+gains() { at_most "$WITH_LIBRARY" $((STOCK - 1)) && at_most "$QOS_OFF" "$WITH_LIBRARY" && same "$SERVED" 0; }
 only_the_service_gains() { at_most 1 "$STOCK" && same "$SERVED" 0; }
-asks_nothing() { same "$STOCK $PRELOADED $SERVED" "0 0 0"; }
+asks_nothing() { same "$STOCK $WITH_LIBRARY $SERVED" "0 0 0"; }
 
 open_mpi() {
     mpirun.openmpi --allow-run-as-root --mca plm_rsh_agent "$ON_NODE" --mca mpi_yield_when_idle 1 --bind-to none \
@@ -63,10 +63,10 @@ is_listening() { has "$(ip netns exec server rdma resource show cm_id; ip netns 
 test_libfabric() { compare pair 'fi_pingpong -p verbs -e msg -I 1 -S 64' 'fi_pingpong -p verbs -e msg -I 1 -S 64 198.18.0.2'; only_the_service_gains; }
 
 fi_info_for_a_peer() { LD_PRELOAD=$PRELOAD fi_info -p verbs -n 198.18.0.2 -P 7471; }
-test_fi_info_pays_a_query() { compare fi_info_for_a_peer; same "$STOCK $SERVED" "0 0"; at_most 1 "$PRELOADED"; }
+test_fi_info_pays_a_query() { compare fi_info_for_a_peer; same "$STOCK $SERVED" "0 0"; at_most 1 "$WITH_LIBRARY"; }
 
 tos_after_getaddrinfo() { LD_PRELOAD=$PRELOAD probe <<<$'info server 7471\nroute server 7471 tos=32'; }
-test_a_tos_set_after_getaddrinfo_pays_a_query() { compare tos_after_getaddrinfo; same "$STOCK $PRELOADED $SERVED" "1 2 0"; }
+test_a_tos_set_after_getaddrinfo_pays_a_query() { compare tos_after_getaddrinfo; same "$STOCK $WITH_LIBRARY $SERVED" "1 2 0"; }
 
 test_ucx_with_rdmacm() {
     export UCX_SOCKADDR_TLS_PRIORITY=rdmacm
@@ -108,7 +108,7 @@ test_nfs() {
     # What mountd would tell the kernel.
     echo "nfsd 198.18.0.1 $never lab" >/proc/net/rpc/auth.unix.ip/channel
     echo "lab /run/exported $never $insecure_with_fsid 65534 65534 0" >/proc/net/rpc/nfsd.export/channel
-    echo "lab 1 \\x00000000 $never /run/exported" >/proc/net/rpc/nfsd.fh/channel
+    printf '%s\n' "lab 1 \\x00000000 $never /run/exported" >/proc/net/rpc/nfsd.fh/channel
     compare nfs_mount
     only_the_service_gains
 }

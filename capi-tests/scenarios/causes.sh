@@ -102,10 +102,10 @@ test_a_device_that_is_closed_to_this_user() {
     local device
     trap 'chmod 666 /dev/infiniband/{rdma_cm,uverbs0}' EXIT
     for device in /dev/infiniband/{rdma_cm,uverbs0}; do
-        chmod 600 $device
+        chmod 600 "$device"
         both_explain "$device is closed to this user" "Give it its usual mode" node5
         lacks "$output" "subnet manager"
-        chmod 666 $device
+        chmod 666 "$device"
     done
 }
 

@@ -19,7 +19,7 @@ boot_systemd() {
     trap 'kill -KILL $UNSHARE; rm -rf /run/systemd /etc/ld.so.preload' EXIT
     eventually beside_systemd systemctl is-active basic.target
 }
-beside_systemd() { nsenter -t "$(pgrep -P $UNSHARE)" -p -m -w"$PWD" "$@"; }
+beside_systemd() { nsenter -t "$(pgrep -P "$UNSHARE")" -p -m -w"$PWD" "$@"; }
 service_pid() { beside_systemd systemctl show -P MainPID rdmaresolve; }
 is_serving() { same "$(rdmaresolve stats --json | jq -c '[.service_up, .system.paths]')" "[true,18]"; }
 
