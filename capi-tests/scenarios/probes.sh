@@ -129,6 +129,9 @@ test_a_probe_leaves_no_trace_on_its_peer() {
     confirmed server 7471
     confirmed server 7174 udp
     confirmed client 7471
+    start_serving
+    confirmed server 7472
+    confirmed client 7472
     same "$(dmesg)" ""
     cat /run/out/{udp,listener-server}.log | diff - /run/out/before
     same "$(ip netns exec server rdma resource show cm_id | grep -vc LISTEN)" 0
@@ -199,4 +202,6 @@ test_a_limited_member_a_child_partition_and_lmc() {
     confirmed server 1
     confirmed node9 1
     confirmed 10.2.0.2 1
+    start_serving
+    for peer in server node9 10.2.0.2; do confirmed $peer 2; done
 }

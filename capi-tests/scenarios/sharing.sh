@@ -27,6 +27,18 @@ test_16_processes_share_1000_queries() { shares_queries 0 "$OURS" peers 1000 POR
 test_so_do_those_that_ask_for_all_at_once() { shares_queries 0 "$OURS" peers 1000 PORT batch; }
 test_and_with_qos_off_on_ports_of_their_own() { shares_queries 1 "$OURS" RDMARESOLVE_QOS=off peers 1000 PORT; }
 
+test_a_full_user_table_costs_probes_and_no_query() {
+    local opened
+    ours RDMARESOLVE_TTL=600 rank 4 1000 20000
+    start_job 16 0 "$OURS" RDMARESOLVE_TTL=600 peers 1000 PORT
+    opened=$(now_ms)
+    finish_job "$PATHS"
+    note "$(probes) probes in $(($(now_ms) - opened)) ms, and $(count) queries"
+    at_most 1 "$(probes)"
+    at_most "$(probes)" $((1000 * (1 + ($(now_ms) - opened) / 1000)))
+    same "$(count)" 0
+}
+
 test_killed_and_stopped_processes_hold_nobody_up() {
     local victim signals=(KILL STOP)
     RANDOM=1

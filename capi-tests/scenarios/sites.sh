@@ -194,3 +194,18 @@ test_a_port_that_needs_a_grh() {
     has "$(ours probe route node9 1)" "dgid=$(gid 9) "
     same "$(count)" 0
 }
+
+# The lab has no router, so the SA refuses. What counts is who asks it.
+test_a_peer_beyond_a_router_is_left_to_the_kernel() {
+    local source=src=fec0::1:2:c903:0:1 far=fec0::2:2:c903:0:a
+    echo 'subnet_prefix 0xfec0000000000001' >/run/prefix
+    restart_sm -F /run/prefix
+    start_serving
+    start_probe
+    eventually gives_from_cache_by_gid fec0::1:2:c903:0:a $source
+    output=$(rdmaresolve stats --json | jq -c '[.system, .users[] | .route_misses]')
+    reset_count
+    says "route failed: EINVAL" route $far 1 gid $source
+    same "$(count) $(rdmaresolve stats --json | jq -c '[.system, .users[] | .route_misses]')" "1 $output"
+}
+gives_from_cache_by_gid() { reset_count && has "$(ask route "$1" 1 gid "$2")" "dgid=$1 " && same "$(count)" 0; }
