@@ -21,12 +21,14 @@ static ElfW(Addr) copy_with_flags(const char *path, int out, ElfW(Sxword) tag, E
 	assert(image != MAP_FAILED);
 	for (segment = (void *)(image + header->e_phoff); segment->p_type != PT_DYNAMIC; segment++)
 		;
-	/* Older linkers write DT_BIND_NOW in place of DT_FLAGS. */
-	for (entry = (void *)(image + segment->p_offset); entry->d_tag != tag; entry++)
+	for (entry = (void *)(image + segment->p_offset);; entry++) {
+		/* Older linkers write DT_BIND_NOW in place of DT_FLAGS. */
 		if (entry->d_tag == DT_BIND_NOW && tag == DT_FLAGS)
-			*entry-- = (ElfW(Dyn)){ DT_FLAGS, { DF_BIND_NOW } };
-		else
-			assert(entry->d_tag != DT_NULL);
+			*entry = (ElfW(Dyn)){ DT_FLAGS, { DF_BIND_NOW } };
+		if (entry->d_tag == tag)
+			break;
+		assert(entry->d_tag != DT_NULL);
+	}
 	entry->d_un.d_val = (entry->d_un.d_val | set) & ~clear;
 	close(in);
 	return header->e_entry;

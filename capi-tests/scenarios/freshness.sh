@@ -60,12 +60,12 @@ test_a_new_process_ignores_entries_of_an_old_lid() {
 test_a_peers_address_moves() {
     ip -n server address add 198.18.9.9/15 dev ib0
     eventually resolves 198.18.9.9 1
+    eventually resolves spare 1
     start_probe
     remember 198.18.9.9 1
     ip -n server address del 198.18.9.9/15 dev ib0
     ip -n spare address add 198.18.9.9/15 dev ib0
     ip neighbour flush to 198.18.9.9
-    eventually resolves 198.18.9.9 1
     follows 198.18.9.9 1
 }
 

@@ -27,15 +27,21 @@ test_16_processes_share_1000_queries() { shares_queries 0 "$OURS" peers 1000 POR
 test_so_do_those_that_ask_for_all_at_once() { shares_queries 0 "$OURS" peers 1000 PORT batch; }
 test_and_with_qos_off_on_ports_of_their_own() { shares_queries 1 "$OURS" RDMARESOLVE_QOS=off peers 1000 PORT; }
 
+# one_probe_a_peer_and_second SINCE_MS
+one_probe_a_peer_and_second() {
+    local took=$(($(now_ms) - $1))
+    note "$(probes) probes in $took ms"
+    at_most "$(probes)" $((1000 * (1 + took / 1000)))
+}
+
 test_a_full_user_table_costs_probes_and_no_query() {
     local opened
     ours RDMARESOLVE_TTL=600 rank 4 1000 20000
     start_job 16 0 "$OURS" RDMARESOLVE_TTL=600 peers 1000 PORT
     opened=$(now_ms)
     finish_job "$PATHS"
-    note "$(probes) probes in $(($(now_ms) - opened)) ms, and $(count) queries"
+    one_probe_a_peer_and_second "$opened"
     at_most 1 "$(probes)"
-    at_most "$(probes)" $((1000 * (1 + ($(now_ms) - opened) / 1000)))
     same "$(count)" 0
 }
 
@@ -122,8 +128,7 @@ test_the_service_leaves_the_sa_nothing_to_do() {
     finish_job "$PATHS"
     (($(now_ms) - began > 2000))
     at_most 15000 "$(user rdmaresolve stats --json | jq .user.route_hits)"
-    note "$(probes) probes in $(($(now_ms) - opened)) ms"
-    at_most "$(probes)" $((1000 * (1 + ($(now_ms) - opened) / 1000)))
+    one_probe_a_peer_and_second "$opened"
     same "$(stock peers 1000 9 | cut -d' ' -f1)" "$PATHS"
     same "$(count path_table) $(count)" "0 0"
 }

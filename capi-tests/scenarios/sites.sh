@@ -203,6 +203,7 @@ test_a_peer_beyond_a_router_is_left_to_the_kernel() {
     start_serving
     start_probe
     eventually gives_from_cache_by_gid fec0::1:2:c903:0:a $source
+    [[ $(ask counters) == route_hits=[1-9]* ]]
     output=$(rdmaresolve stats --json | jq -c '[.system, .users[] | .route_misses]')
     reset_count
     says "route failed: EINVAL" route $far 1 gid $source

@@ -170,10 +170,6 @@ impl Keeper {
         now: Moment,
     ) -> bool {
         let is_unanswered = matches!(result, Err(SaError::Silent | SaError::Busy));
-        // With a full table there is no other query to tell `stats` how the SA is doing.
-        if request == SaRequest::ClassPortInfo && !is_unanswered {
-            table.board(self.port.gid, now).change_pace(now, |pace| pace.recent = now.since(asked_at));
-        }
         match request {
             SaRequest::ClassPortInfo | SaRequest::Path(_) if is_unanswered => {
                 log::warn!("{}: the SA does not answer our survey", self.port.name);
@@ -181,6 +177,8 @@ impl Keeper {
                 (self.survey, self.survey_at) = (None, now + self.pause.mul_f64(0.5 + self.pacer.random.f64() / 2.0));
             }
             SaRequest::ClassPortInfo => {
+                // With a full table there is no other query to tell `stats` how the SA is doing.
+                table.board(self.port.gid, now).change_pace(now, |pace| pace.recent = now.since(asked_at));
                 self.take_qos(table, result.ok().and_then(|reply| reply.qos_is_on()), now);
                 self.go_on_surveying(table, now);
             }
