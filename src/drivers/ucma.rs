@@ -57,6 +57,9 @@ struct Addresses {
 struct PathReply {
     count: [u32; 2],
     first: PathData,
+    /// Kernels before September 2026 copy a record only if there is room to spare after it, and count it
+    /// all the same. librdmacm gives room for six.
+    others: [PathData; 5],
 }
 
 #[derive(FromBytes, IntoBytes)]
