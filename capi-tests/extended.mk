@@ -1,17 +1,19 @@
-# What does not fit the time of `make test`: real stacks, the packages, a newer kernel and a newer rdma-core.
+# What does not fit the time of `make test`: real stacks, the packages, and other kernels and rdma-cores.
 
-RELEASED := 7d19d5a
+RELEASED := 64555b4
 UCX_EXAMPLES := /usr/share/doc/libucx-dev/examples
 # The scenarios that depend on the kernel's and librdmacm's behaviour.
-PORTABLE := busy freshness guest limits probes programs service sites
+PORTABLE := busy cold freshness guest kernel limits probes programs service sites
 
 .PHONY: test-all test-cross extended-programs
 
 test-all: test
-	capi-tests/setup --all
+	capi-tests/setup linux-headers-6.12-amd64 mmdebstrap qemu-user mpich libmpich-dev openmpi-bin libopenmpi-dev \
+		libfabric-bin libucx-dev fio
 	$(MAKE) dist test-cross extended-programs
 	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run capi-tests/extended/*.sh
-	LAB_KERNEL=6.12 capi-tests/run $(PORTABLE)
+	capi-tests/run $(foreach kernel,5.10 $(OLD_KERNEL) 6.12 newest,$(PORTABLE:%=%@$(kernel)))
+	LAB_RDMA_CORE=33 capi-tests/run $(PORTABLE:%=%@5.10)
 	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE)
 
 # qemu-user has neither netlink filters nor a C compiler for the tests that need them.

@@ -33,9 +33,12 @@ static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
 }
 
 static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access,
+#if !VIB_BEFORE(6, 17)
+				 struct ib_dmah *dmah,
+#endif
 				 struct ib_udata *udata)
 {
-	struct ib_umem *umem = ib_umem_get(pd->device, start, length, access);
+	struct ib_umem *umem = ib_umem_get_va(pd->device, start, length, access);
 
 	return IS_ERR(umem) ? ERR_CAST(umem) : new_mr((struct vib_mr){ .umem = umem, .start = iova });
 }
@@ -118,7 +121,7 @@ bool vib_copy_memory(struct ib_pd *pd, u32 key, u64 address, void *data, u32 len
 	offset = address - mr->start;
 	if (offset > mr->umem->length || length > mr->umem->length - offset)
 		return false;
-	pages = &mr->umem->sgt_append.sgt;
+	pages = vib_umem_pages(mr->umem);
 	return sg_copy_buffer(pages->sgl, pages->orig_nents, data, length,
 			      offset + ib_umem_offset(mr->umem), !to_memory) == length;
 }

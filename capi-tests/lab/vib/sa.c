@@ -141,6 +141,5 @@ int vib_sa_command(const char *line)
 
 void vib_sa_init(void)
 {
-	hrtimer_init(&timer, CLOCK_MONOTONIC, HRTIMER_MODE_ABS);
-	timer.function = deliver_due;
+	hrtimer_setup(&timer, deliver_due, CLOCK_MONOTONIC, HRTIMER_MODE_ABS);
 }
