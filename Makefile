@@ -1,7 +1,7 @@
 # make            build into target/release
 # make demo       compare stock librdmacm with ours in the lab
 # make test       run the tests, the lab's included
-# make test-all   also real MPI and storage, the packages, a newer kernel and a newer rdma-core
+# make test-all   also real MPI and storage, the packages, and other kernels and rdma-cores
 # make bench      measure, natively and in the lab
 # make lint       rustfmt, clippy and shellcheck
 # make install    also uninstall, deb and rpm; takes PREFIX, LIBDIR and DESTDIR
@@ -14,6 +14,8 @@ OUT := $(BUILD)$(TRIPLE:%=/%)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where librdmacm is on the host that will run the library.
 STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
+# From before the kernel's fix to reading a path. The lab's default is Debian 12's current one.
+OLD_KERNEL := 6.1.0-47
 
 .PHONY: all header setup demo test rust-tests bench lint clean
 .DELETE_ON_ERROR:
@@ -41,7 +43,7 @@ header:
 	WRITE_HEADER=1 $(CARGO) test --locked --test header
 
 setup:
-	capi-tests/setup
+	capi-tests/setup linux-headers-$(OLD_KERNEL)-amd64
 
 demo: setup
 	$(MAKE) all test-programs
@@ -50,7 +52,7 @@ demo: setup
 test: setup
 	$(MAKE) -j3 all rust-tests test-programs bench-programs
 	$(MAKE) deb rpm
-	capi-tests/run
+	capi-tests/run capi-tests/scenarios/*.sh $(addsuffix @$(OLD_KERNEL),kernel probes service)
 
 rust-tests:
 	MAKEFLAGS= $(CARGO) test --locked --workspace

@@ -92,6 +92,9 @@ has_path() { has "$(truth "$@")" sgid=; }
 has_no_path() { same "$(truth "$@")" "route failed: EINVAL"; }
 asked_at_least() { (($(count) >= $1)); }
 
+# A sighting lasts for a second.
+outlast_sighting() { sleep 1.1; }
+
 stop_sm() {
     local pid
     pid=$(</run/opensm.pid)
@@ -177,6 +180,23 @@ start_listener() {
     eventually logged "listener-$1" listening
 }
 
+calls_seen() { user rdmaresolve stats --json | jq '.user | .addrinfo_hits + .addrinfo_misses + .route_hits + .route_misses'; }
+
+# pair 'SERVER COMMAND' CLIENT ARGUMENTS: both must succeed, and the client must have come through us.
+pair() {
+    local server words
+    read -ra words <<<"$1"
+    start server ip netns exec server "${words[@]}"
+    server=$!
+    eventually listening server $server
+    rm -rf /dev/shm/rdmaresolve-*
+    ours "/usr/bin/$2" "${@:3}"
+    # The cmtime server never ends.
+    if [[ $2 == cmtime ]]; then kill $server; else wait $server; fi
+    # rsockets resolve inside librdmacm, where a symbolic one hides them from us.
+    [[ $2${VARIANT[*]} == rstream*symbolic ]] || (($(calls_seen) > 0))
+}
+
 start_service() {
     start service rdmaresolve serve "$@"
     SERVICE=$!
@@ -188,9 +208,15 @@ start_serving() {
     eventually logged service 'loaded [0-9]+ paths'
 }
 
+start_service_behind_a_guard() {
+    sa 'drop table' 'drop topology' "$@"
+    start_service
+    eventually logged service 'QoS is off'
+}
+
 # Its peak in kB, with the whole table.
 service_memory() {
-    awk -v table="$(du -k /run/rdmaresolve/paths.v2 | cut -f1)" \
+    awk -v table="$(du -k /run/rdmaresolve/paths.v3 | cut -f1)" \
         '{ kb[$1] = $2 } END { print kb["VmHWM:"] - kb["RssShmem:"] + table }' "/proc/$SERVICE/status"
 }
 

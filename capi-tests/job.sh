@@ -34,3 +34,6 @@ job() {
     start_job "${@:2}"
     finish_job "$1"
 }
+
+# slowest FIELD: its highest value among the ranks.
+slowest() { grep -h resolved /run/out/rank-*.log | field "$1" | sort -n | tail -1; }

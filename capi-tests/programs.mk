@@ -8,13 +8,16 @@ WITH_COMMON := $(SANITIZED) listener threads host soak limits set-alias eavesdro
 ALONE := as-plugin make-symbolic by-dlopen fake-ibacm
 
 .PHONY: test-programs bench-programs
-test-programs: $(addprefix $(TESTS)/,$(WITH_COMMON) $(ALONE) $(SANITIZED:%=asan/%) constructor.so)
+test-programs: $(addprefix $(TESTS)/,$(WITH_COMMON) $(ALONE) $(SANITIZED:%=asan/%) constructor.so misread.so)
 
 $(WITH_COMMON:%=$(TESTS)/%): $(TESTS)/%: capi-tests/programs/%.c $(COMMON)
 	$(TEST_CC) $(filter %.c,$^) -lrdmacm -Wl,--as-needed -libumad
 
 $(TESTS)/constructor.so: capi-tests/programs/constructor.c $(COMMON)
 	$(TEST_CC) -fPIC -shared $(filter %.c,$^) -lrdmacm
+
+$(TESTS)/misread.so: capi-tests/programs/misread.c
+	$(TEST_CC) -fPIC -shared $<
 
 $(TESTS)/asan/%: capi-tests/programs/%.c $(COMMON)
 	$(TEST_CC) -fsanitize=address -static-libasan $(filter %.c,$^) -lrdmacm

@@ -8,8 +8,6 @@ source capi-tests/job.sh
 OURS=LD_PRELOAD=$LIBRARY
 PATHS=$(stock rank 4 200 20000 | cut -d' ' -f1)
 
-slowest() { grep -h resolved /run/out/rank-*.log | field "$1" | sort -n | tail -1; }
-
 # starts MOST_QUERIES TIMEOUT [VARIABLE...]: 8 processes get stock's paths to 200 peers.
 starts() {
     job "$PATHS resolved=200" 8 0 "${@:3}" rank 4 200 "$2"
@@ -28,11 +26,6 @@ test_with_the_service() {
     starts 0 2000 "$OURS"
 }
 
-start_service_behind_a_guard() {
-    sa 'drop table' 'drop topology' "$@"
-    start_service
-    eventually logged service 'QoS is off'
-}
 test_with_the_service_behind_a_guard() { start_service_behind_a_guard 'rate 50'; starts 260 2000 "$OURS"; }
 test_the_service_alone_paces_stock_programs() { start_service_behind_a_guard 'rate 100'; starts 260 2000; }
 

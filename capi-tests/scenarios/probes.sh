@@ -16,9 +16,6 @@ begin() {
     start_probe
 }
 
-# A sighting lasts for a second.
-outlast_sighting() { sleep 1.1; }
-
 unplugged_peer() {
     local began
     begin "$@"

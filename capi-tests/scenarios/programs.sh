@@ -12,23 +12,6 @@ set_up() {
 
 symbolic() { VARIANT=(LD_LIBRARY_PATH="$T/symbolic"); }
 plugin() { VARIANT=(as-plugin); }
-total() { user rdmaresolve stats --json | jq '.user | .addrinfo_hits + .addrinfo_misses + .route_hits + .route_misses'; }
-
-# pair 'SERVER COMMAND' CLIENT ARGUMENTS: both must succeed, and the client must have come through us.
-pair() {
-    local server words
-    read -ra words <<<"$1"
-    start server ip netns exec server "${words[@]}"
-    server=$!
-    eventually listening server $server
-    rm -rf /dev/shm/rdmaresolve-*
-    ours "/usr/bin/$2" "${@:3}"
-    # The cmtime server never ends.
-    if [[ $2 == cmtime ]]; then kill $server; else wait $server; fi
-    # rsockets resolve inside librdmacm, where a symbolic one hides them from us.
-    [[ $2${VARIANT[*]} == rstream*symbolic ]] || (($(total) > 0))
-}
-
 passes_traffic() {
     pair 'rping -s -C 3 -V' rping -c -a server -C 3 -V
     pair rdma_server rdma_client -s server

@@ -112,7 +112,7 @@ test_another_listener_is_not_taken_for_ibacm() {
     has "$(user rdmaresolve doctor)" "ibacm: not running"
 }
 
-test_killed_it_leaves_the_kernel_its_own_timeout() {
+test_killed_it_leaves_another_listener_time_to_answer() {
     local began
     start_serving
     kill -KILL "$SERVICE"

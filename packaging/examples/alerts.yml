@@ -18,6 +18,10 @@ groups:
         for: 5m
         annotations:
           summary: Routes on {{ $labels.instance }} are queueing for a slow SA.
+      - alert: RdmaresolvePathsRefused
+        expr: increase(rdmaresolve_paths_refused_total[10m]) > 0
+        annotations:
+          summary: Paths on {{ $labels.instance }} made no sense and were left to librdmacm. Run rdmaresolve doctor.
       - alert: RdmaresolveSaSilent
         expr: increase(rdmaresolve_grace_routes_total[10m]) > 0
         annotations:

@@ -4,9 +4,10 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::AtomicU32;
 use std::{ptr, slice};
 
+use drivers::librdmacm::SaPath;
 use drivers::verbs::Context;
 use resolver::IdNote;
-use wire::{Endpoints, Gid, Lid, PKey, PathRecord, PortSpace};
+use wire::{Endpoints, PortSpace};
 
 /// `struct rdma_addrinfo`.
 #[derive(Clone, Copy)]
@@ -104,49 +105,6 @@ pub struct CmEvent {
     pub status: c_int,
 }
 
-/// `struct ibv_sa_path_rec`: librdmacm's unpacked form of a record.
-#[repr(C)]
-pub struct SaPath {
-    dgid: Gid,
-    sgid: Gid,
-    dlid: Lid,
-    slid: Lid,
-    raw_traffic: c_int,
-    flow_label: u32,
-    hop_limit: u8,
-    traffic_class: u8,
-    reversible: c_int,
-    paths: u8,
-    padding: u8,
-    pkey: PKey,
-    sl: u8,
-    /// Each after its selector.
-    mtu: [u8; 2],
-    rate: [u8; 2],
-    lifetime: [u8; 2],
-    preference: u8,
-}
-
-impl SaPath {
-    pub fn record(&self) -> PathRecord {
-        PathRecord {
-            dgid: self.dgid,
-            sgid: self.sgid,
-            dlid: self.dlid,
-            slid: self.slid,
-            flow_label_hop_limit: (u32::from_be(self.flow_label) << 8 | u32::from(self.hop_limit)).into(),
-            traffic_class: self.traffic_class,
-            reversible_paths: if self.reversible == 0 { 0 } else { PathRecord::REVERSIBLE },
-            pkey: self.pkey,
-            qos_class_sl: u16::from(self.sl).into(),
-            mtu: PathRecord::EXACTLY | self.mtu[1],
-            rate: PathRecord::EXACTLY | self.rate[1],
-            lifetime: PathRecord::EXACTLY | self.lifetime[1],
-            ..PathRecord::default()
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -201,24 +159,6 @@ mod tests {
             status = "status"
         ));
         facts.extend(drivers::layout!("struct rdma_event_channel", EventChannel, whole, fd = "fd"));
-        facts.extend(drivers::layout!(
-            "struct ibv_sa_path_rec",
-            SaPath,
-            whole,
-            dgid = "dgid",
-            sgid = "sgid",
-            dlid = "dlid",
-            slid = "slid",
-            flow_label = "flow_label",
-            hop_limit = "hop_limit",
-            traffic_class = "traffic_class",
-            reversible = "reversible",
-            pkey = "pkey",
-            sl = "sl",
-            mtu = "mtu_selector",
-            rate = "rate_selector",
-            lifetime = "packet_life_time_selector"
-        ));
         facts.push(format!("offsetof(struct ibv_qp_init_attr, qp_type) == {QP_TYPE_OFFSET}"));
         // Our two words must lie where librdmacm has no member.
         let padding = |before: &str, at: usize| {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use drivers::clock;
+use drivers::sys::thread::nap;
 use engine::{Lesson, lesson_of};
 use resolver::{IdState, qp_type, routes};
 use wire::{Moment, cm_event};
@@ -13,6 +14,9 @@ use super::abi::{CmEvent, CmId, EventChannel};
 use super::route::DEFAULT_TIMEOUT;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, errno, guarded, notify};
+
+const CONNECT_RETRIES: u32 = 100;
+const CONNECT_PAUSE: Duration = Duration::from_millis(5);
 
 /// # Safety
 /// `channel` is live, and `event` is null or writable.
@@ -129,9 +133,8 @@ pub unsafe extern "C-unwind" fn rdma_connect(id: *mut CmId, parameters: *mut c_v
         if id.is_null() || RESOLVER.get().is_none() {
             return (stock.rdma_connect)(id, parameters);
         }
-        if (*id).note.is(IdState::PROMISED)
-            && let Some(kernel) = stock.kernel_id(id)
-        {
+        let is_promised = (*id).note.is(IdState::PROMISED);
+        if is_promised && let Some(kernel) = stock.kernel_id(id) {
             let (is_synchronous, timeout) = ((*id).note.is(IdState::SYNCHRONOUS), DEFAULT_TIMEOUT);
             // Its ROUTE_ERROR reports the failure, and whoever fetches that may have destroyed the id.
             if guarded(|| Some(routes::await_route(RESOLVER.get()?, kernel, timeout))) == Some(false) && !is_synchronous
@@ -140,7 +143,15 @@ pub unsafe extern "C-unwind" fn rdma_connect(id: *mut CmId, parameters: *mut c_v
             }
         }
         (*id).connecting_since.store(stamp_of(clock::coarse()), Relaxed);
-        let result = (stock.rdma_connect)(id, parameters);
+        let mut result = (stock.rdma_connect)(id, parameters);
+        // The kernel shows the SA's reply a moment before it lets the id connect.
+        for _ in 0..if is_promised { CONNECT_RETRIES } else { 0 } {
+            if result == 0 || errno() != libc::EINVAL {
+                break;
+            }
+            nap(CONNECT_PAUSE);
+            result = (stock.rdma_connect)(id, parameters);
+        }
         if result != 0 {
             match ((*id).event.as_ref(), errno()) {
                 // The path's partition has left the port.

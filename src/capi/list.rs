@@ -123,7 +123,7 @@ unsafe fn af_ib_entry(next: *mut AddrInfo) -> Option<List> {
     (entry.source, entry.source_length) = (end(sgid, source.port())?, length);
     (entry.destination, entry.destination_length) = (end(dgid, destination.port())?, length);
     (entry.route, entry.route_length) =
-        (boxed(|| RouteMark { source_added: false }.apply(route.record))?, size_of::<PathData>());
+        (boxed(|| RouteMark { source_added: false }.apply(route))?, size_of::<PathData>());
     (entry.connect, entry.connect_length, entry.next) = (boxed(|| connect)?, connect.len(), next);
     Some(list)
 }

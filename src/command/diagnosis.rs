@@ -61,6 +61,7 @@ impl Diagnosis {
             Failure::Routed => (None, "Nothing is wrong, but its route is not cached."),
             Failure::NoPath => (None, "`rdmaresolve query` on one of them says why."),
             Failure::SaSilent => (None, "Check that the subnet manager is running and not overloaded."),
+            Failure::Unreadable(_) => (None, DOCTOR),
             Failure::NotSent(_) | Failure::Unavailable(_) => (devices::rdma_cm_fault(), DOCTOR),
         };
         found.unwrap_or_else(|| Fault::new(failure, remedy))

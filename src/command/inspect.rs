@@ -66,7 +66,7 @@ impl Tables {
             (Evidence { own: table, system, rules: &self.rules, ports_changed: Moment::PAST }, clock::now());
         table.entries().filter_map(move |(key, entry)| {
             let expires = evidence.own_entry_expires(&key).filter(|&expires| now < expires)?;
-            Some(LivePath { key, record: entry.record?, asked_at: entry.asked_at, expires })
+            Some(LivePath { key, record: *entry.record?, asked_at: entry.asked_at, expires })
         })
     }
 }

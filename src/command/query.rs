@@ -30,7 +30,7 @@ pub struct Query {
     /// Names, IP addresses or GIDs. Write a port after IPv6 text as [fe80::2:c903:0:1]:7471
     #[arg(required = true, value_name = "HOST[:PORT]")]
     hosts: Vec<String>,
-    /// Compare each path with a fresh answer from the SA
+    /// Compare each path with a fresh answer from the SA, as librdmacm reads it
     #[arg(long)]
     verify: bool,
     #[command(flatten)]
@@ -128,7 +128,7 @@ impl Query {
         }
         if self.verify {
             let key = located.location.key(&target).ok_or_else(|| anyhow!("the port has no SA"))?;
-            report.verified = Some((path, truth::ask(&target, key.query())));
+            report.verified = Some((*path, truth::verify(&path, &target, key.query())));
         }
         Ok(())
     }

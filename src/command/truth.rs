@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use drivers::clock;
 use drivers::kernel_queries::GoBetween;
+use drivers::librdmacm::{self, StockError};
 use drivers::port::Port;
 use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
@@ -14,7 +15,7 @@ use drivers::verbs::PortEvents;
 use engine::sa_client::{SaError, SaEvent};
 use resolver::Failure;
 use wire::mad::{SaReply, SaRequest};
-use wire::{Endpoints, PathQuery, PathRecord, PortSpace, SockAddr, Target};
+use wire::{Endpoints, PathQuery, PathRecord, Target};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -24,23 +25,40 @@ pub struct Truth {
     pub is_direct: bool,
 }
 
-/// Asks through umad where we may open it, and otherwise through the kernel.
-pub fn ask(target: &Target, query: PathQuery) -> Truth {
-    match Port::owning(query.ends.sgid).as_ref().and_then(session) {
-        Some(mut session) => {
-            let reply = request(&mut session, SaRequest::Path(query));
-            Truth {
-                path: reply.and_then(|reply| reply.path().context("the SA's reply holds no path")),
-                is_direct: true,
-            }
+/// What to compare our path with. It is librdmacm's, so that a fault in our own reading cannot agree with itself.
+/// Only umad gets past a cache that stands before the SA.
+pub fn verify(ours: &PathRecord, target: &Target, query: PathQuery) -> Truth {
+    let Some(cache) = GoBetween::find() else { return Truth { path: by_librdmacm(target), is_direct: true } };
+    let path = match by_umad(query) {
+        None => return Truth { path: by_librdmacm(target), is_direct: false },
+        // The service reads umad as we just have, so librdmacm must agree as well.
+        Some(Ok(fresh)) if cache == GoBetween::Service && fresh.essentials() == ours.essentials() => {
+            by_librdmacm(target)
         }
-        None => Truth { path: through_kernel(target), is_direct: GoBetween::find().is_none() },
+        Some(fresh) => fresh,
+    };
+    Truth { path, is_direct: true }
+}
+
+/// Asks through umad where we may open it, and otherwise through the kernel.
+pub fn by_gid(ends: Endpoints) -> Truth {
+    match by_umad(PathQuery::general(ends)) {
+        Some(path) => Truth { path, is_direct: true },
+        None => Truth { path: by_private_id(&Target::of_gids(ends)), is_direct: GoBetween::find().is_none() },
     }
 }
 
-pub fn by_gid(ends: Endpoints) -> Truth {
-    let [source, destination] = [ends.sgid, ends.dgid].map(|gid| SockAddr::ib(gid, ends.pkey));
-    ask(&Target::new(source, destination, PortSpace::IB, 0), PathQuery::general(ends))
+pub fn by_librdmacm(target: &Target) -> Result<PathRecord> {
+    librdmacm::resolve(target, TIMEOUT).map_err(|error| match error {
+        StockError::Unavailable(error) => anyhow!("librdmacm cannot make an id: {error}"),
+        StockError::Address(error) => Failure::of_address(error).into(),
+        StockError::Route(error) => Failure::of_route(error).into(),
+    })
+}
+
+fn by_umad(query: PathQuery) -> Option<Result<PathRecord>> {
+    let reply = request(&mut session(&Port::owning(query.ends.sgid)?)?, SaRequest::Path(query));
+    Some(reply.and_then(|reply| reply.path().context("the SA's reply holds no path")))
 }
 
 /// `None` unless this user may open umad.
@@ -62,7 +80,8 @@ pub fn request(session: &mut Session, request: SaRequest) -> Result<SaReply> {
     bail!(Failure::SaSilent)
 }
 
-fn through_kernel(target: &Target) -> Result<PathRecord> {
+/// The path as the library would read it from the kernel, unchecked.
+pub fn by_private_id(target: &Target) -> Result<PathRecord> {
     let channel = Channel::open().context("cannot open rdma_cm")?;
     let outcome = || loop {
         match channel.next_event()? {
@@ -71,7 +90,7 @@ fn through_kernel(target: &Target) -> Result<PathRecord> {
             None => wait(&[channel.descriptor().number()], TIMEOUT),
         };
     };
-    let id = channel.create_id(if target.destination.gid().is_some() { PortSpace::IB } else { target.space })?;
+    let id = channel.create_id(target.private_space())?;
     id.set_tos(target.tos)?;
     id.resolve_address(&target.source, &target.destination, TIMEOUT)
         .and_then(|()| outcome())

@@ -11,7 +11,7 @@ use std::time::Duration;
 use engine::{ErrandId, Outcome};
 use rustix::io::Errno;
 use tables::Term;
-use wire::{AF_IB, Endpoints, PathRecord, PortSpace, SockAddr, Target, acm, cm_event};
+use wire::{CheckedPath, Endpoints, PortSpace, SockAddr, Target, acm, cm_event};
 
 use crate::ibacm::Question;
 use crate::ucma::{Channel, KernelEvent, KernelId};
@@ -25,7 +25,7 @@ enum Leg {
     /// With the ends that the address must lead to.
     BeforeQuery(Endpoints),
     Query,
-    BeforeProbe(PathRecord),
+    BeforeProbe(CheckedPath),
     Probe,
 }
 
@@ -73,17 +73,14 @@ impl Couriers {
                 Err(error) => self.outcomes.push((errand, not_sent(&error))),
             };
         }
-        // An AF_IB address carries its whole service ID, and PS_IB takes any.
-        let space = if target.destination.family() == AF_IB { PortSpace::IB } else { target.space };
+        let space = target.private_space();
         self.start(errand, &Target::new(target.source, target.destination, space, target.tos), Leg::BeforeQuery(ends));
     }
 
-    pub fn probe(&mut self, errand: ErrandId, ends: Endpoints, path: PathRecord) {
+    pub fn probe(&mut self, errand: ErrandId, ends: Endpoints, path: CheckedPath) {
         let [source, destination] =
             [ends.sgid, ends.dgid].map(|gid| SockAddr::ib(gid, ends.pkey).with_port_in(PortSpace::UDP, 0));
-        // A hop limit adds a GRH, and a port takes such a packet only if the GID is its own.
-        let path = PathRecord { flow_label_hop_limit: (path.flow_label_hop_limit.get() | 1).into(), ..path };
-        self.start(errand, &Target::new(source, destination, PortSpace::UDP, 0), Leg::BeforeProbe(path));
+        self.start(errand, &Target::new(source, destination, PortSpace::UDP, 0), Leg::BeforeProbe(path.with_grh()));
     }
 
     /// Destroying an id cancels its packet.

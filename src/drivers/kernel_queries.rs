@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::port::Port;
 use crate::{nldev, rtnetlink};
-use wire::{Class, Endpoints, Moment, PKey, PathData, PathQuery, PathRecord, ServiceId};
+use wire::{CheckedPath, Class, Endpoints, Moment, PKey, PathData, PathQuery, ServiceId};
 
 const GROUP: u32 = 3;
 const GROUP_MASK: u32 = 1 << (GROUP - 1);
@@ -155,7 +155,6 @@ impl GoBetween {
 pub struct Answerer {
     socket: Option<(OwnedFd, u32)>,
     announced: String,
-    timeout: Duration,
     /// The kernel is waiting for someone to say where an address behind a gateway is.
     is_asked_for_address: bool,
     is_absent: bool,
@@ -193,24 +192,19 @@ impl Answerer {
             sockopt::set_socket_recv_buffer_size_force(&socket, 8 << 20)?;
             net::bind(&socket, &SocketAddrNetlink::new(0, GROUP_MASK))?;
             let id = SocketAddrNetlink::try_from(net::getsockname(&socket)?)?.pid();
-            (self.socket, self.timeout, self.is_absent) = (Some((socket, id)), Duration::ZERO, false);
-            self.hold_for(Duration::ZERO);
+            (self.socket, self.is_absent) = (Some((socket, id)), false);
+            self.set_kernels_timeout(engine::LONGEST_HOLD);
         }
         Ok(())
     }
 
     fn stop_listening(&mut self) {
-        self.hold_for(Duration::ZERO);
+        self.set_kernels_timeout(KERNELS_TIMEOUT);
         self.socket = None;
     }
 
-    /// Keeps the kernel from asking the SA itself about queries that have waited this long for their
-    /// turn. A change of its timeout moves their deadlines too. With none waiting it has its own again.
-    pub fn hold_for(&mut self, longest_wait: Duration) {
-        let timeout = KERNELS_TIMEOUT + Duration::from_secs(longest_wait.as_secs());
-        if std::mem::replace(&mut self.timeout, timeout) != timeout {
-            self.send(SET_TIMEOUT, NLM_F_REQUEST, 0, &[(attribute::TIMEOUT, (timeout.as_millis() as u32).as_bytes())]);
-        }
+    fn set_kernels_timeout(&self, timeout: Duration) {
+        self.send(SET_TIMEOUT, NLM_F_REQUEST, 0, &[(attribute::TIMEOUT, (timeout.as_millis() as u32).as_bytes())]);
     }
 
     /// With no listener, the kernel fails an address behind an IP gateway at once. With one it waits out
@@ -262,7 +256,7 @@ impl Answerer {
         queries
     }
 
-    pub fn reply(&self, query: &KernelQuery, record: Option<PathRecord>) {
+    pub fn reply(&self, query: &KernelQuery, record: Option<CheckedPath>) {
         const PRIMARY_OUTBOUND: u32 = 0x0a;
         let Some((record, wanted)) = record.zip(query.wanted.as_ref()) else {
             return self.send(query.kind, FAILED, query.sequence, &[]);

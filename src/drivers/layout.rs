@@ -38,7 +38,7 @@ pub fn of_drivers() -> Vec<String> {
     let data =
         layout!("struct ibv_path_data", wire::PathData, whole, flags = "flags", reserved = "reserved", record = "path");
     let address = [format!("sizeof(struct sockaddr_ib) == {}", size_of::<wire::SockAddr>())];
-    [&path[..], &data, &address, &crate::verbs::layout(), &crate::umad::layout()].concat()
+    [&path[..], &data, &address, &crate::verbs::layout(), &crate::umad::layout(), &crate::librdmacm::layout()].concat()
 }
 
 /// The kernel's, whose headers cannot be included beside those.

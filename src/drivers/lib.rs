@@ -7,6 +7,7 @@ pub mod ibacm;
 pub mod kernel_queries;
 #[cfg(feature = "layout")]
 pub mod layout;
+pub mod librdmacm;
 pub mod logging;
 mod netlink_filter;
 pub mod nldev;

@@ -10,8 +10,9 @@ use libc::{
     BPF_MEM, BPF_MISC, BPF_NEG, BPF_RET, BPF_RSH, BPF_ST, BPF_TAX, BPF_W, BPF_X, BPF_XOR, sock_filter,
 };
 
-/// With more than this, the filter no longer looks at addresses.
-pub const MOST_STEMS: usize = 256;
+/// With more than this, the filter no longer looks at addresses. A filter and its replacement must both fit
+/// `optmem_max`, which is 20 kB on older kernels.
+pub const MOST_STEMS: usize = 64;
 const KEEP: u32 = u32::MAX;
 const DROP: u32 = 0;
 const TYPE_AT: u32 = 4;

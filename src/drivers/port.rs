@@ -51,12 +51,11 @@ impl Port {
     fn under(root: &Path, device: &str, number: u8, exceptions: &Exceptions) -> Option<Self> {
         let device_directory = root.join(device);
         let directory = device_directory.join(format!("ports/{number}"));
-        let driver = || fs::read_link(device_directory.join("device/driver"));
         // Decided for each port: one device can mix link layers.
         let technology = match read(&directory, "link_layer")?.as_str() {
             "InfiniBand" if exceptions.contains_key(device) => exceptions[device],
             // Before Linux 5.2 only its driver tells.
-            "InfiniBand" if driver().is_ok_and(|driver| driver.ends_with("hfi1")) => Technology::OmniPath,
+            "InfiniBand" if has_driver(&device_directory, "hfi1") => Technology::OmniPath,
             "InfiniBand" => Technology::InfiniBand,
             _ => match read(&device_directory, "node_type")?.split(':').next() {
                 Some("1") => Technology::Roce,
@@ -90,7 +89,17 @@ impl Port {
     /// `None` also when the port is not in this partition.
     pub fn attachment(&self, pkey: PKey) -> Option<Attachment> {
         let subnet = self.subnet()?;
-        Some(Attachment::new(self.technology, subnet, self.membership(pkey)?))
+        let attachment = Attachment::new(self.technology, subnet, self.membership(pkey)?);
+        Some(if self.is_mlx4_with_sriov() { attachment.without_probes() } else { attachment })
+    }
+
+    /// Such an adapter passes connection requests through a multiplexer, which logs an error and leaks an
+    /// entry for each probe. Only its physical function has `iov`, and its virtual ones have PCI ids of their own.
+    pub fn is_mlx4_with_sriov(&self) -> bool {
+        const VIRTUAL_FUNCTIONS: [&str; 2] = ["0x1002", "0x1004"];
+        let Some(device) = self.directory.ancestors().nth(2) else { return false };
+        let is_virtual = || read(device, "device/device").is_some_and(|id| VIRTUAL_FUNCTIONS.contains(&id.as_str()));
+        has_driver(device, "mlx4_core") && (device.join("iov").exists() || is_virtual())
     }
 
     /// The partition's key as this port has it.
@@ -123,6 +132,10 @@ impl std::fmt::Display for Port {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{}/{}", self.device, self.number)
     }
+}
+
+fn has_driver(device: &Path, name: &str) -> bool {
+    fs::read_link(device.join("device/driver")).is_ok_and(|driver| driver.ends_with(name))
 }
 
 fn read(directory: &Path, file: &str) -> Option<String> {
@@ -186,6 +199,26 @@ mod tests {
         assert!(ports[1].attachment(PKey::new(0x8123)).is_some());
         assert_eq!(ports[1].attachment(PKey::new(0x8124)), None);
         assert_eq!(ports[1].attachment(PKey::new(0x8000)), None);
+    }
+
+    #[test]
+    fn only_mlx4_with_sriov_gets_no_probes() {
+        let may_probe = |driver: &str, pci_id: &str, has_iov: bool| {
+            let (root, ports) = ports();
+            let device = root.path().join("mlx4_0");
+            fs::create_dir(device.join("device")).unwrap();
+            std::os::unix::fs::symlink(format!("../../bus/pci/drivers/{driver}"), device.join("device/driver"))
+                .unwrap();
+            fs::write(device.join("device/device"), format!("{pci_id}\n")).unwrap();
+            if has_iov {
+                fs::create_dir(device.join("iov")).unwrap();
+            }
+            ports[1].attachment(PKey::DEFAULT).unwrap().may_probe()
+        };
+        assert!(may_probe("mlx4_core", "0x1003", false));
+        assert!(!may_probe("mlx4_core", "0x1003", true));
+        assert!(!may_probe("mlx4_core", "0x1004", false));
+        assert!(may_probe("mlx5_core", "0x1004", false));
     }
 
     #[test]

@@ -42,7 +42,7 @@ impl Session {
     }
 
     pub fn hears_traps(&self) -> bool {
-        self.umad.hears_traps
+        self.umad.hears_traps()
     }
 
     /// Receives what has come and sends what is due, without waiting.
@@ -52,6 +52,7 @@ impl Session {
             events.extend(self.client.receive(packet, clock::now()));
         }
         events.extend(self.client.expire(clock::now()));
+        self.umad.drop_unwanted(|transaction| self.client.awaits(transaction));
         while let Some((packet, timeout)) = self.client.next_to_send(clock::now()) {
             // The client's own deadline covers a packet that never left.
             if let Err(error) = self.umad.send(&packet, timeout) {

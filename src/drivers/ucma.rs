@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::sys::descriptor::Descriptor;
-use wire::{Endpoints, PKey, PathData, PathRecord, PortSpace, SockAddr, Target};
+use wire::{CheckedPath, Endpoints, PKey, PathData, PathRecord, PortSpace, SockAddr, Target};
 
 pub const DEVICE: &str = "/dev/infiniband/rdma_cm";
 
@@ -139,8 +139,8 @@ impl KernelId {
 
     /// Gives the id its route. The kernel queues `ROUTE_RESOLVED` before this returns.
     #[inline(always)]
-    pub fn set_path(self, record: &PathRecord) -> io::Result<()> {
-        self.set_option(OPTION_PATH, PathData::new(*record).as_bytes())
+    pub fn set_path(self, path: &CheckedPath) -> io::Result<()> {
+        self.set_option(OPTION_PATH, PathData::new(*path).as_bytes())
     }
 
     #[inline(always)]
@@ -198,7 +198,7 @@ impl KernelId {
         Ok(Endpoints { sgid: gid(&reply.source), dgid: gid(&reply.destination), pkey: reply.pkey })
     }
 
-    /// `ENODATA` if the id has no route yet.
+    /// Unchecked. `ENODATA` if the id has no route yet.
     pub fn path(self) -> io::Result<PathRecord> {
         let reply: PathReply = self.query(Topic::Path)?;
         if reply.count[0] == 0 { Err(Errno::NODATA.into()) } else { Ok(reply.first.record) }

@@ -1,4 +1,7 @@
 //! Sending and receiving MADs through libibumad.
+//!
+//! A request keeps one of the kernel's places until it is answered or times out, and a port may have only 16.
+//! It cannot be cancelled, except by unregistering the agent that sent it. So requests are spread over agents.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_int, c_long};
@@ -14,13 +17,14 @@ use crate::port::Port;
 use crate::sys::library::{Library, functions};
 use engine::sa_client::{MadAddress, Packet};
 use wire::Gid;
-use wire::mad::{CLASS, CLASS_VERSION, method};
+use wire::mad::{CLASS, CLASS_VERSION, MadHeader, method};
 
 functions! {
     struct Functions {
         umad_open_port(*const c_char, c_int) -> c_int;
         umad_close_port(c_int) -> c_int;
         umad_register(c_int, c_int, c_int, u8, *mut c_long) -> c_int;
+        umad_unregister(c_int, c_int) -> c_int;
         umad_send(c_int, c_int, *mut u64, c_int, c_int, c_int) -> c_int;
         umad_recv(c_int, *mut u64, *mut c_int, c_int) -> c_int;
     }
@@ -51,16 +55,29 @@ struct Envelope {
 const ENVELOPE: usize = size_of::<Envelope>();
 /// Room for any one MAD, Omni-Path's included.
 const ONE_MAD: usize = 2048;
+/// A descriptor can have 32, and one of those is the listener.
+const MOST_AGENTS: usize = 31;
 
 pub struct Umad {
     library: &'static Functions,
     port: c_int,
-    agent: c_int,
-    pub hears_traps: bool,
+    /// It hears traps and acknowledges them, and sends no request.
+    listener: Option<c_int>,
+    agents: Vec<Agent>,
+}
+
+struct Agent {
+    number: c_int,
+    /// The transaction IDs of its requests that the kernel still holds.
+    in_kernel: Vec<u32>,
 }
 
 fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(result) }
+}
+
+fn transaction_of(mad: &[u8]) -> Option<u32> {
+    MadHeader::parse(mad).map(|header| header.transaction.get())
 }
 
 fn buffer(mad_length: usize) -> Vec<u64> {
@@ -78,20 +95,30 @@ impl Umad {
         // SAFETY: the name is a C string.
         let opened = check(unsafe { (library.umad_open_port)(name.as_ptr(), port.number.into()) });
         let port = opened.map_err(|error| io::Error::other(format!("cannot open its umad device: {error}")))?;
-        let mut umad = Self { library, port, agent: 0, hears_traps: false };
-
-        const RMPP_VERSION: u8 = 1;
-        let register = |unsolicited: c_long| {
-            let mut methods = [unsolicited, 0, 0, 0];
-            // SAFETY: the port is open, and the mask has at least 128 bits.
-            check(unsafe {
-                (library.umad_register)(port, CLASS.into(), CLASS_VERSION.into(), RMPP_VERSION, methods.as_mut_ptr())
-            })
-        };
-        let listener = for_traps.then(|| register(1 << method::REPORT).ok()).flatten();
-        umad.hears_traps = listener.is_some();
-        umad.agent = listener.map_or_else(|| register(0), Ok)?;
+        let mut umad = Self { library, port, listener: None, agents: Vec::new() };
+        umad.add_agent()?;
+        if for_traps {
+            umad.listener = umad.register(1 << method::REPORT).ok();
+        }
         Ok(umad)
+    }
+
+    pub fn hears_traps(&self) -> bool {
+        self.listener.is_some()
+    }
+
+    fn add_agent(&mut self) -> io::Result<()> {
+        self.agents.push(Agent { number: self.register(0)?, in_kernel: Vec::new() });
+        Ok(())
+    }
+
+    fn register(&self, unsolicited_methods: c_long) -> io::Result<c_int> {
+        const RMPP_VERSION: u8 = 1;
+        let mut mask = [unsolicited_methods, 0, 0, 0];
+        // SAFETY: the port is open, and the mask has at least 128 bits.
+        check(unsafe {
+            (self.library.umad_register)(self.port, CLASS.into(), CLASS_VERSION.into(), RMPP_VERSION, mask.as_mut_ptr())
+        })
     }
 
     /// libibumad's handle for a port is its descriptor.
@@ -99,7 +126,32 @@ impl Umad {
         self.port
     }
 
-    pub fn send(&self, packet: &Packet, timeout: Duration) -> io::Result<()> {
+    /// Frees the kernel's places of requests whose replies nobody awaits. An agent that also has an awaited
+    /// request stays until that has ended.
+    pub fn drop_unwanted(&mut self, is_awaited: impl Fn(u32) -> bool) {
+        let is_spent =
+            |agent: &mut Agent| !agent.in_kernel.is_empty() && !agent.in_kernel.iter().any(|&id| is_awaited(id));
+        for agent in self.agents.extract_if(.., is_spent) {
+            // SAFETY: the port is open, and the agent is not used again.
+            unsafe { (self.library.umad_unregister)(self.port, agent.number) };
+        }
+    }
+
+    /// Only an acknowledgement has no timeout.
+    pub fn send(&mut self, packet: &Packet, timeout: Duration) -> io::Result<()> {
+        if let Some(listener) = self.listener.filter(|_| timeout.is_zero()) {
+            return self.send_by(listener, packet, timeout);
+        }
+        if self.agents.len() < MOST_AGENTS && self.agents.iter().all(|agent| !agent.in_kernel.is_empty()) {
+            self.add_agent()?;
+        }
+        let least_busy = (0..self.agents.len()).min_by_key(|&index| self.agents[index].in_kernel.len()).unwrap_or(0);
+        self.send_by(self.agents[least_busy].number, packet, timeout)?;
+        self.agents[least_busy].in_kernel.extend(transaction_of(&packet.mad));
+        Ok(())
+    }
+
+    fn send_by(&self, agent: c_int, packet: &Packet, timeout: Duration) -> io::Result<()> {
         let MadAddress { lid, sl, queue_pair, qkey, pkey_index, gid } = packet.address;
         let envelope = Envelope {
             queue_pair: queue_pair.into(),
@@ -118,7 +170,7 @@ impl Umad {
         check(unsafe {
             (self.library.umad_send)(
                 self.port,
-                self.agent,
+                agent,
                 words.as_mut_ptr(),
                 length as c_int,
                 timeout.as_millis() as c_int,
@@ -129,7 +181,7 @@ impl Umad {
     }
 
     /// The next packet, without waiting. The kernel has reassembled it.
-    pub fn receive(&self) -> io::Result<Option<Packet>> {
+    pub fn receive(&mut self) -> io::Result<Option<Packet>> {
         let mut length = ONE_MAD as c_int;
         let words = loop {
             let mut words = buffer(length as usize);
@@ -150,6 +202,9 @@ impl Umad {
             pkey_index: envelope.pkey_index,
             gid: (envelope.has_grh != 0).then_some(envelope.gid),
         };
+        if let Some(agent) = self.agents.iter_mut().find(|agent| agent.number as u32 == envelope.agent) {
+            agent.in_kernel.retain(|&id| Some(id) != transaction_of(mad));
+        }
         Ok(Some(Packet { address, mad: mad[..length as usize].to_vec(), timed_out: envelope.status != 0 }))
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tables::{Bench, Board, Seat, Term};
-use wire::{Moment, PathKey, PathRecord};
+use wire::{CheckedPath, Moment, PathKey, PathRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ErrandId(pub u64);
@@ -13,6 +13,7 @@ pub struct ErrandId(pub u64);
 pub enum Outcome {
     /// Its packet has only now been sent.
     Left,
+    /// As it was read. The engine checks it.
     Path(PathRecord, Term),
     NoPath,
     /// The peer answered the probe.
@@ -29,7 +30,7 @@ pub struct Errand {
     pub id: ErrandId,
     pub key: PathKey,
     /// The path that a probe takes. `None` for a query.
-    pub probed: Option<PathRecord>,
+    pub probed: Option<CheckedPath>,
     /// A change from then on may be missing from the reply.
     pub began: Moment,
     pub left_at: Moment,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tables::{Entry, Kind, PathTable, Sighting, Term, Vouch};
-use wire::{Moment, PathKey, PathRecord};
+use wire::{CheckedPath, Moment, PathKey, PathRecord};
 
 /// How long a sighting of a peer serves connections.
 pub const SIGHTING_LIFE: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ pub enum Need {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Usable {
-    pub record: PathRecord,
+    pub record: CheckedPath,
     /// `None` if it comes straight from the SA's reply.
     pub table: Option<Kind>,
     pub asked_at: Moment,
@@ -40,7 +40,7 @@ pub struct Usable {
 pub enum Verdict {
     Use(Usable),
     /// It may be used once the peer has confirmed it.
-    Probe(PathRecord),
+    Probe(CheckedPath),
     /// The SA has said, since the caller asked, that there is no path.
     Refused,
     Ask,
@@ -94,7 +94,8 @@ impl Evidence<'_> {
             }
             // Silence proves nothing, so the SA decides.
             Sighting { is_there: false, at } if at > recently => Verdict::Ask,
-            _ => Verdict::Probe(record),
+            _ if key.attachment.may_probe() => Verdict::Probe(record),
+            _ => Verdict::Ask,
         }
     }
 

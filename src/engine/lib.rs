@@ -18,5 +18,5 @@ pub use connections::{Lesson, lesson_of};
 pub use errands::{ErrandId, Outcome};
 pub use judge::{Evidence, Need, Rules, Usable, Verdict};
 pub use routes::{Action, Engine, RouteError};
-pub use server::{Order, Server};
+pub use server::{LONGEST_HOLD, Order, Server};
 pub use wants::Plea;

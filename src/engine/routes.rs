@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tables::counters::Counter;
 use tables::{Entry, Kind, Seat, Sighting, Term, Turn, hash};
-use wire::{Gid, Moment, PathKey, PathRecord};
+use wire::{CheckedPath, Gid, Moment, PathFault, PathKey, PathRecord};
 
 use crate::errands::{Errand, ErrandId, Outcome};
 use crate::flow;
@@ -28,6 +28,8 @@ const LATE: Duration = Duration::from_millis(50);
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(4);
 /// After so many replies that raced a change, callers get the next, as they would from stock.
 const MOST_RACES: u32 = 3;
+/// Each overdue query that we still listen for keeps one of the kernel's places, of which there may be only 16.
+const MOST_OVERDUE: usize = 4;
 const ENOMEM: i32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +38,8 @@ pub enum RouteError {
     Silent,
     /// We cannot ask, for this `errno`. The caller may be able to.
     NotSent(i32),
+    /// The reply made no sense as we read it. The caller may read it better.
+    Unreadable(PathFault),
 }
 
 /// `W` names a waiter, and `H` tells a driver how to ask.
@@ -43,7 +47,7 @@ pub enum RouteError {
 pub enum Action<W, H> {
     /// Send one query, and never again by yourself.
     Ask(ErrandId, PathKey, H),
-    Probe(ErrandId, PathKey, PathRecord),
+    Probe(ErrandId, PathKey, CheckedPath),
     /// Nothing more need be reported of this errand.
     Cancel(ErrandId),
     /// Each waiter gets this once, unless it is withdrawn first.
@@ -71,6 +75,8 @@ pub struct Engine<W, H> {
     is_in_line: bool,
     /// No query is sent before this, since a whole table is on its way.
     paused_until: Moment,
+    /// After an unreadable reply, ids ask for themselves until then.
+    stands_aside_until: Moment,
     /// What something between the kernel and the SA may add to a query before the SA even sees it.
     pub detour: Duration,
 }
@@ -92,6 +98,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             shortest_timeout: Duration::ZERO,
             is_in_line: false,
             paused_until: Moment::PAST,
+            stands_aside_until: Moment::PAST,
             detour: Duration::ZERO,
         }
     }
@@ -157,6 +164,9 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         timeout: Duration,
         now: Moment,
     ) -> Option<ErrandId> {
+        if now < self.stands_aside_until {
+            return Some(self.note_own_query(evidence, key, timeout, now));
+        }
         let board = evidence.own.board(key.ends.sgid, now);
         let pace = board.pace(now);
         if !flow::is_prompt(&pace, timeout, now) || self.wants.len() != 0 || evidence.live_service(now).is_some() {
@@ -204,7 +214,10 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         let (key, board) = (errand.key, evidence.own.board(errand.key.ends.sgid, now));
         match (outcome, errand.probed) {
             (_, Some(path)) => self.take_probe(evidence, &errand, &path, outcome == Outcome::Confirmed, now),
-            (Outcome::Path(record, term), _) => self.take_reply(evidence, &errand, Some(record), term, now),
+            (Outcome::Path(record, term), _) => match CheckedPath::new(record, &key) {
+                Ok(path) => self.take_reply(evidence, &errand, Some(path), term, now),
+                Err(fault) => self.refuse_reply(evidence, &errand, fault, now),
+            },
             (Outcome::NoPath, _) => self.take_reply(evidence, &errand, None, Term::Short, now),
             (Outcome::NotSent(errno), _) => self.answer_all(&id_of(&key), |_| Some(Err(RouteError::NotSent(errno)))),
             _ => {}
@@ -274,6 +287,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
     /// Renews the seats of errands that are still in good time, and frees the others'.
     fn mind_errands(&mut self, evidence: &Evidence, now: Moment) {
         let mut errands = std::mem::take(&mut self.errands);
+        let mut overdue = errands.iter().filter(|errand| errand.overdue_at == Moment::NEVER).count();
         errands.retain_mut(|errand| {
             let board = evidence.own.board(errand.key.ends.sgid, now);
             if now < errand.overdue_at.min(errand.left_at + flow::LONGEST_REPLY) {
@@ -286,7 +300,8 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
                 None => {}
             }
             errand.leave_seat(board);
-            let stays = errand.probed.is_none() && now < errand.left_at + flow::LONGEST_REPLY;
+            let stays = errand.probed.is_none() && now < errand.left_at + flow::LONGEST_REPLY && overdue < MOST_OVERDUE;
+            overdue += usize::from(stays);
             self.actions.extend((!stays).then_some(Action::Cancel(errand.id)));
             stays
         });
@@ -346,7 +361,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
                 }
                 Verdict::Refused => Err(RouteError::NoPath),
                 Verdict::Probe(record) => {
-                    (lanes[Lane::Probe as usize], want.to_probe) = (true, record);
+                    (lanes[Lane::Probe as usize], want.to_probe) = (true, Some(record));
                     return false;
                 }
                 Verdict::Ask if now >= fails_at || want.losses >= flow::MOST_TRIES => Err(RouteError::Silent),
@@ -398,7 +413,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         let mut cleared_for = Duration::MAX;
         while let Some(want) = self.wants.next_in(port, lane, &mut place) {
             let (key, how, timeout, lease) = (want.key, want.how, want.timeout, flow::lease(want.timeout));
-            let probed = (lane == Lane::Probe).then_some(want.to_probe);
+            let probed = want.to_probe.filter(|_| lane == Lane::Probe);
             // A holder that has gone may have taken the SA's reply with it.
             if lease < cleared_for && bench.clear_lapsed(now, lease) && probed.is_none() {
                 board.change_pace(now, |pace| pace.silent_since = None);
@@ -407,7 +422,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             // Whoever frees a seat is the first to see it, so a process that found none is kept one.
             let is_promised = bench.is_promised_away(self.me, now, 3 * SLOW_POLL);
             let window = window.min(tables::Board::MOST_IN_FLIGHT) - usize::from(is_promised);
-            match bench.take(question(&key, probed.as_ref()), window, now) {
+            match bench.take(question(&key, probed.as_deref()), window, now) {
                 Turn::Taken => {}
                 Turn::Full => {
                     if !is_promised && lane != Lane::Background {
@@ -424,7 +439,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
                         bench.release(seat);
                         continue;
                     };
-                    let probed = probed.map(|_| want.to_probe);
+                    let probed = probed.and(want.to_probe);
                     if probed.is_none() && std::mem::take(&mut want.refresh_until) != Moment::PAST {
                         self.review(evidence, &id_of(&key), None, now);
                     }
@@ -456,7 +471,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         &mut self,
         evidence: &Evidence,
         key: PathKey,
-        probed: Option<PathRecord>,
+        probed: Option<CheckedPath>,
         seated: Option<(Seat, usize)>,
         timeout: Duration,
         now: Moment,
@@ -516,11 +531,21 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
         }
     }
 
+    /// Whatever made this reply unreadable will do the same to the next, so for a while we stand aside.
+    fn refuse_reply(&mut self, evidence: &Evidence, errand: &Errand, fault: PathFault, now: Moment) {
+        log::warn!("the path to {} is left to librdmacm and the kernel: {fault}", errand.key.ends.dgid);
+        let board = evidence.own.board(errand.key.ends.sgid, now);
+        board.change_pace(now, |pace| flow::on_reply(pace, false, now));
+        self.stands_aside_until = now + evidence.rules.ttl;
+        self.actions.push_back(Action::Count(Counter::PathsRefused));
+        self.answer_all(&id_of(&errand.key), |_| Some(Err(RouteError::Unreadable(fault))));
+    }
+
     fn take_reply(
         &mut self,
         evidence: &Evidence,
         errand: &Errand,
-        record: Option<PathRecord>,
+        record: Option<CheckedPath>,
         term: Term,
         now: Moment,
     ) {
@@ -564,7 +589,7 @@ impl<W: Ord + Copy, H: Copy> Engine<W, H> {
             return;
         }
         let replaced = old.and_then(|old| Some((old.record?, old.asked_at)));
-        let replaced = replaced.filter(|(path, _)| Some(path.essentials()) != entry.record.map(PathRecord::essentials));
+        let replaced = replaced.filter(|(path, _)| Some(path.essentials()) != entry.record.map(|new| new.essentials()));
         if replaced.is_some_and(|(path, asked_at)| !evidence.last_sighting(key, &path, asked_at, now).is_there) {
             self.actions.push_back(Action::Count(Counter::ProbesCaught));
         }

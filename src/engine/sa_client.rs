@@ -107,6 +107,11 @@ impl SaClient {
         self.in_flight.retain(|exchange| exchange.errand != Some(errand));
     }
 
+    /// Whether a reply with this transaction ID is still wanted.
+    pub fn awaits(&self, transaction: u32) -> bool {
+        self.in_flight.iter().any(|exchange| exchange.transaction == transaction)
+    }
+
     /// Gives up on every request.
     pub fn clear(&mut self) {
         self.queue.clear();

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use tables::Term;
 use tables::counters::Counter;
 use wire::mad::{SaReply, SaRequest};
-use wire::{Endpoints, Moment, PathKey, PathQuery, PathRecord};
+use wire::{CheckedPath, Endpoints, Moment, PathKey, PathQuery};
 
 use crate::keeper::{Keeper, Pacer};
 use crate::sa_client::{SaClient, SaError, SaEvent};
@@ -14,14 +15,19 @@ use crate::{Action, Engine, ErrandId, Evidence, Need, Outcome, Plea, Verdict};
 /// The kernel does not say how long its caller would wait, so this is librdmacm's usual timeout. Once
 /// the SA has been silent for that long, the kernel is left to ask for itself.
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the kernel waits for the service's reply before it asks the SA itself. That covers a backlog of
+/// 200 peers at 50 replies a second. It also bounds what a hung service costs a route, and how long a process
+/// with pending routes takes to exit. Changing it moves the deadlines of waiting queries, cancelled ones
+/// included, so it is set only when the service starts and stops.
+pub const LONGEST_HOLD: Duration = Duration::from_secs(5);
 const MOST_HELD: usize = 16_384;
 
 /// `Q` stands for one of the kernel's queries.
 pub enum Order<Q> {
-    Probe(ErrandId, Endpoints, PathRecord),
+    Probe(ErrandId, Endpoints, CheckedPath),
     Cancel(ErrandId),
     /// Without a path, the kernel asks the SA itself.
-    Reply(Q, Option<PathRecord>),
+    Reply(Q, Option<CheckedPath>),
 }
 
 struct HeldQuery<Q> {
@@ -50,10 +56,6 @@ impl<Q> Server<Q> {
 
     pub fn due_at(&self) -> Moment {
         self.keeper.next_due().min(self.engine.due_at())
-    }
-
-    pub fn held_since(&self) -> Option<Moment> {
-        self.held.values().next().map(|held| held.since)
     }
 
     /// The asker gets one reply: at once, or when the peer or the SA has given one.
@@ -98,6 +100,7 @@ impl<Q> Server<Q> {
     }
 
     pub fn step(&mut self, evidence: &Evidence, sa: &mut SaClient, now: Moment) {
+        self.drop_expired(now);
         self.pause_for_table(evidence, now);
         self.engine.step(evidence, now);
         while let Some(request) = self.keeper.take_due(evidence.own, now) {
@@ -138,6 +141,14 @@ impl<Q> Server<Q> {
         (self.keeper.pacer, self.held.into_values().map(|held| held.asker).chain(self.declined))
     }
 
+    /// The kernel has asked the SA itself about these, or their ids are gone.
+    fn drop_expired(&mut self, now: Moment) {
+        while let Some(oldest) = self.held.first_entry().filter(|oldest| now > oldest.get().since + LONGEST_HOLD) {
+            self.engine.withdraw(*oldest.key());
+            self.declined.push_back(oldest.remove().asker);
+        }
+    }
+
     fn pause_for_table(&mut self, evidence: &Evidence, now: Moment) {
         if self.keeper.awaits_table(now) {
             self.engine.await_table(evidence, self.keeper.gid(), now);
@@ -147,7 +158,11 @@ impl<Q> Server<Q> {
     fn take_path(&mut self, evidence: &Evidence, errand: ErrandId, result: Result<SaReply, SaError>, now: Moment) {
         let Some(key) = self.asked.remove(&errand) else { return };
         let outcome = match result.map(|reply| reply.path()) {
-            Ok(Some(path)) => Outcome::Path(path, self.keeper.term_of_miss(evidence.own, &key, &path, now)),
+            Ok(Some(record)) => {
+                let term = CheckedPath::new(record, &key)
+                    .map_or(Term::Short, |path| self.keeper.term_of_miss(evidence.own, &key, &path, now));
+                Outcome::Path(record, term)
+            }
             Err(SaError::Refused(_)) => Outcome::NoPath,
             _ => Outcome::Lost,
         };

@@ -5,7 +5,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use wire::{Gid, Moment, PathKey, PathRecord};
+use wire::{CheckedPath, Gid, Moment, PathKey};
 
 use crate::judge::Need;
 
@@ -51,7 +51,7 @@ pub struct Want<W, H> {
     pub timeout: Duration,
     /// Until then, it is to be asked for once though nobody waits.
     pub refresh_until: Moment,
-    pub to_probe: PathRecord,
+    pub to_probe: Option<CheckedPath>,
     /// Its queries that went unanswered while others did not, and replies that raced a change.
     pub losses: u32,
     pub races: u32,
@@ -93,7 +93,7 @@ impl<W: Ord, H> Wants<W, H> {
             waiters: BTreeMap::new(),
             timeout,
             refresh_until: Moment::PAST,
-            to_probe: PathRecord::default(),
+            to_probe: None,
             losses: 0,
             races: 0,
             lanes: Lanes::default(),

@@ -8,7 +8,7 @@ use drivers::sys::nss;
 use engine::Need;
 use tables::Reading;
 use tables::counters::Counter;
-use wire::{Moment, PathRecord, SockAddr, Target};
+use wire::{CheckedPath, Moment, SockAddr, Target};
 
 use crate::answers::{AnswerFields, Validity};
 use crate::tally::Hit;
@@ -198,7 +198,7 @@ fn watch_fabric(resolver: &'static Resolver, will_wait: bool) {
 }
 
 /// Whether the request's connection could be made now, and by which path. It waits up to `timeout`.
-pub fn confirmed_route(resolver: &'static Resolver, request: &Request, timeout: Duration) -> Option<PathRecord> {
+pub fn confirmed_route(resolver: &'static Resolver, request: &Request, timeout: Duration) -> Option<CheckedPath> {
     let ticket = lookups::start(resolver, &request.target(&request.name_from_hints())?, Need::Connection);
     lookups::wait_until(resolver, clock::now() + timeout, || ticket.outcome().is_some());
     Some(ticket.outcome()?.as_ref().ok()?.record)

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 
 use drivers::table_memory::private_table;
 use tables::{Reading, Table};
-use wire::{Moment, PathData, PathRecord, PortSpace, SockAddr};
+use wire::{CheckedPath, Moment, PathData, PortSpace, SockAddr};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute, transmute_ref};
 
 use crate::{Name, Request, flag, key};
@@ -29,8 +29,8 @@ impl RouteMark {
         (word & !1 == Self::WORD).then_some(Self { source_added: word & 1 != 0 })
     }
 
-    pub fn apply(self, record: PathRecord) -> PathData {
-        PathData { reserved: Self::WORD | u32::from(self.source_added), ..PathData::new(record) }
+    pub fn apply(self, route: PathData) -> PathData {
+        PathData { reserved: Self::WORD | u32::from(self.source_added), ..route }
     }
 }
 
@@ -69,7 +69,7 @@ pub struct Answer {
 
 impl Answer {
     /// A route comes with the source that the kernel would choose, which is set for an IP caller.
-    pub fn new(request: &Request, name: Name, route: Option<(PathRecord, SockAddr)>) -> Self {
+    pub fn new(request: &Request, name: Name, route: Option<(CheckedPath, SockAddr)>) -> Self {
         let (hints, named, chosen) =
             (&request.hints, name.address, route.map(|(_, source)| source).unwrap_or_default());
         let (flags, family, source, destination) = if request.is_hints_only() {
@@ -92,7 +92,7 @@ impl Answer {
                 source_length,
                 destination_length,
             },
-            route: route.map(|(record, _)| mark.apply(record)).unwrap_or_default(),
+            route: route.map(|(record, _)| mark.apply(PathData::new(record))).unwrap_or_default(),
             source: SockAddr::read(source).unwrap_or_default(),
             destination: SockAddr::read(destination).unwrap_or_default(),
             name,

@@ -240,8 +240,8 @@ impl Shift {
         // ibacm, or a service that has hung, sits on a query until the kernel's own patience ends.
         if work.engine.is_waiting() && now.since(self.detour_checked_at) > 4 * TICK {
             let is_in_the_way = evidence.live_service(now).is_none() && kernel_queries::anyone_listens();
-            (work.engine.detour, self.detour_checked_at) =
-                (if is_in_the_way { KERNELS_TIMEOUT } else { Duration::ZERO }, now);
+            let patience = if evidence.system.is_some() { engine::LONGEST_HOLD } else { KERNELS_TIMEOUT };
+            (work.engine.detour, self.detour_checked_at) = (if is_in_the_way { patience } else { Duration::ZERO }, now);
         }
         work.engine.step(&evidence, clock::now());
         work.act(resolver);

@@ -14,7 +14,7 @@ use drivers::rtnetlink;
 use drivers::ucma::{KernelEvent, KernelId};
 use engine::{Need, Plea};
 use rustix::io::Errno;
-use wire::{AF_IB, Endpoints, Gid, Moment, PathRecord, PortSpace, SockAddr, Target, acm, cm_event};
+use wire::{Endpoints, Gid, Moment, PathRecord, SockAddr, Target, acm, cm_event};
 
 use crate::caches::Caches;
 use crate::namespace::Namespace;
@@ -131,15 +131,14 @@ impl Lookup {
     }
 
     fn ask_kernel(&mut self, tools: &mut Tools) -> io::Result<()> {
-        let Target { destination, space, .. } = self.target;
+        let destination = self.target.destination;
         if let Err(error) = destination.ip().map_or(Ok(()), |ip| tools.watch.expect(ip)) {
             self.end(Err(Failure::NotSent(error)));
             return Ok(());
         }
         let has_others = destination.ip().is_some() && (self.listed_gid(tools).is_some() || ibacm::is_offered());
         self.began = clock::now();
-        // An AF_IB address carries its whole service ID, and PS_IB takes any.
-        let id = tools.couriers.create_id(if destination.family() == AF_IB { PortSpace::IB } else { space })?;
+        let id = tools.couriers.create_id(self.target.private_space())?;
         id.resolve(&self.target, if has_others { HEAD_START } else { ADDRESS_TIMEOUT })
             .inspect_err(|_| id.destroy())?;
         self.enter(Stage::KernelAddress(id));

@@ -156,6 +156,7 @@ impl PendingIds {
             }
             Err(RouteError::NoPath) => self.post(id, hold, -libc::EINVAL),
             Err(RouteError::Silent) => self.post(id, hold, -libc::ETIMEDOUT),
+            Err(RouteError::Unreadable(fault)) => Err(io::Error::other(fault)),
             Err(RouteError::NotSent(errno)) => Err(io::Error::from_raw_os_error(errno)),
         };
         if let Err(error) = ended {

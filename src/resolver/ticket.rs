@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use drivers::clock;
 use engine::{RouteError, Usable};
 use tables::Kind;
-use wire::{Moment, PathRecord};
+use wire::{CheckedPath, Moment, PathFault};
 
 use crate::Location;
 
@@ -46,7 +46,7 @@ impl std::fmt::Display for Source {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Found {
-    pub record: PathRecord,
+    pub record: CheckedPath,
     pub source: Source,
     /// When the peer was last known to be there.
     pub seen_at: Moment,
@@ -79,6 +79,8 @@ pub enum Failure {
     NoPath,
     #[error("the path query could not be sent: {0}")]
     NotSent(io::Error),
+    #[error("the path that we read makes no sense, so programs get their route from librdmacm: {0}")]
+    Unreadable(PathFault),
     #[error("{0}")]
     Unavailable(&'static str),
 }
@@ -106,6 +108,7 @@ impl From<RouteError> for Failure {
     fn from(error: RouteError) -> Self {
         match error {
             RouteError::NoPath => Self::NoPath,
+            RouteError::Unreadable(fault) => Self::Unreadable(fault),
             RouteError::Silent => Self::SaSilent,
             RouteError::NotSent(errno) => Self::NotSent(io::Error::from_raw_os_error(errno)),
         }

@@ -27,7 +27,7 @@ use port::ServedPort;
 
 /// Readers that have seen a port event pass the table by until we have checked in after it.
 const TICK: Duration = Duration::from_millis(250);
-/// How often to look for new ports, and for ibacm.
+/// How often to look for new ports and for ibacm, and to tell systemd's watchdog that we run.
 const RESCAN: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
@@ -95,13 +95,13 @@ impl Service {
             if began >= next_rescan {
                 self.rescan();
                 next_rescan = began + RESCAN;
+                // Without systemd this does nothing.
+                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
             }
             self.serve();
             self.vouch(began, began + self.shared.settings.ttl);
 
             let (now, kernel) = (clock::now(), &mut self.shared.kernel);
-            let held_since = self.ports.iter_mut().filter_map(|port| port.link()?.server.held_since()).min();
-            kernel.hold_for(now.since(held_since.unwrap_or(now)));
             let due = self
                 .ports
                 .iter()

@@ -243,7 +243,7 @@ impl World {
             Contender::Library | Contender::Service => {
                 let (process, view) = self.process(rank);
                 match process.resolve(view, id, key, timeout) {
-                    Start::Hit(usable) => self.end_id(id, Ok(usable.record)),
+                    Start::Hit(usable) => self.end_id(id, Ok(*usable.record)),
                     Start::OwnQuery(errand) => {
                         self.ask_kernel(host, Asker::Errand(rank, errand, Some(id)), key.query(), timeout)
                     }
@@ -270,7 +270,7 @@ impl World {
                 }
                 Action::Probe(errand, _, path) => self.probe(Driver::Library(rank), errand, &path),
                 Action::Cancel(errand) => self.kernels.cancel(rank, errand),
-                Action::Answer(id, answer) => self.end_id(id, answer.map(|usable| usable.record)),
+                Action::Answer(id, answer) => self.end_id(id, answer.map(|usable| *usable.record)),
                 Action::Count(_) => {}
             }
         }
@@ -395,7 +395,7 @@ impl World {
         for order in orders {
             match order {
                 Order::Probe(errand, _, path) => self.probe(Driver::Service(host), errand, &path),
-                Order::Reply(number, Some(path)) => self.end_query(number, Ok(path)),
+                Order::Reply(number, Some(path)) => self.end_query(number, Ok(*path)),
                 Order::Reply(number, None) => self.send(number),
                 Order::Cancel(_) => {}
             }

@@ -41,6 +41,7 @@ counters! {
     ProbesUnanswered "probes_unanswered" "Probes that met silence, so that the SA was asked",
     ProbesCaught "probes_caught" "Paths that a probe doubted and the SA then changed or refused",
     GraceRoutes "grace_routes" "Routes given past their ttl because the SA was silent or behind",
+    PathsRefused "paths_refused" "Paths that made no sense as we read them, and were left to librdmacm",
 }
 
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 //! A slot's key is the peer's GUID, the service, and a 64-bit digest of the rest of the query, which
 //! a host's paths mostly share: its origin. A reply's GIDs are stored only if they are not the query's.
 
-use wire::{Gid, Moment, PathKey, PathRecord};
+use wire::{CheckedPath, Gid, Moment, PathKey};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::table::hash;
@@ -22,7 +22,7 @@ pub enum Term {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     /// `None` if the SA has no path.
-    pub record: Option<PathRecord>,
+    pub record: Option<CheckedPath>,
     /// When the query left. A change from then on may be missing from the reply.
     pub asked_at: Moment,
     pub term: Term,
@@ -81,7 +81,7 @@ impl Entry {
     /// The slot's value, and that of the second slot if it needs one.
     pub(crate) fn pack(&self, key: &PathKey) -> (SlotValue, Option<SlotValue>) {
         let asked = key.query().template();
-        let record = self.record.unwrap_or(asked);
+        let record = self.record.map_or(asked, |path| *path);
         let RecordParts { gids, middle, .. } = transmute!(record);
         let own_gids = gids != [asked.dgid, asked.sgid];
         let flags = (u8::from(self.record.is_none()) * Packed::REFUSED)
@@ -101,7 +101,8 @@ impl Entry {
         let service = if has(Packed::ECHOES_SERVICE) { slot[1].to_ne_bytes() } else { [0; 8] };
         let record = transmute!(RecordParts { service, gids, middle: packed.middle, reserved: [0; 6] });
         let term = *[Term::Short, Term::Long, Term::Lasting].get(usize::from(packed.term))?;
-        let entry = Self { record: (!has(Packed::REFUSED)).then_some(record), asked_at: packed.asked_at, term };
+        let record = if has(Packed::REFUSED) { None } else { Some(CheckedPath::new(record, key).ok()?) };
+        let entry = Self { record, asked_at: packed.asked_at, term };
         (packed.checksum == packed.digest(slot, gids)).then_some(entry)
     }
 }

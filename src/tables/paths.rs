@@ -18,7 +18,7 @@ use crate::sightings::{self, Sighting, Sightings};
 use crate::table::{Shape, Space, Table, hash};
 
 /// Part of each file's name and header. Raise it for any change of layout or meaning.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 const MAGIC: u64 = u64::from_le_bytes([b'r', b'd', b'm', b'a', b'r', b'e', b's', VERSION]);
 
 const MAGIC_AT: usize = 0;
@@ -309,19 +309,20 @@ impl PathTable {
 mod tests {
     use super::*;
     use crate::{Heap, Term};
-    use wire::{Class, Lid, PathQuery, PortSpace, ServiceId};
+    use wire::{CheckedPath, Class, Lid, PathQuery, PortSpace, ServiceId};
 
     const NOW: Moment = Moment(1 << 40);
 
     fn key(peer: u64) -> PathKey {
-        let ends = Endpoints { dgid: Gid::ZERO.with_guid(peer), ..Endpoints::default() };
+        let ends = Endpoints { dgid: "fe80::".parse::<Gid>().unwrap().with_guid(peer), ..Endpoints::default() };
         let query = PathQuery { ends, service: Some(ServiceId::of_port(PortSpace::TCP, 9)), class: Class::Qos(3) };
         PathKey::new(query, Default::default())
     }
 
     fn entry(peer: u64) -> Entry {
-        let record = PathRecord { dlid: Lid((peer as u16).into()), preference: 2, ..key(peer).query().template() };
-        Entry { record: Some(record), asked_at: NOW, term: Term::Short }
+        let (slid, dlid) = (Lid(1.into()), Lid((1 + peer as u16 % 0xbfff).into()));
+        let record = PathRecord { slid, dlid, mtu: 5, preference: 2, ..key(peer).query().template() };
+        Entry { record: Some(CheckedPath::new(record, &key(peer)).unwrap()), asked_at: NOW, term: Term::Short }
     }
 
     #[test]
@@ -351,12 +352,20 @@ mod tests {
     fn refusals_and_replies_with_other_gids_come_back_as_they_were() {
         let heap = Heap::leaked();
         let table = PathTable::new(heap, Kind::User).unwrap();
-        let record =
-            entry(1).record.map(|path| PathRecord { dgid: Gid([7; 16]), service: ServiceId::default(), ..path });
+        let reply =
+            PathRecord { dgid: Gid([7; 16]).with_guid(1), service: ServiceId::default(), ..*entry(1).record.unwrap() };
+        let record = Some(CheckedPath::new(reply, &key(1)).unwrap());
         for stored in [Entry { record, ..entry(1) }, Entry { record: None, term: Term::Lasting, ..entry(1) }] {
             table.put(&key(1), stored);
             assert_eq!(table.entries().collect::<Vec<_>>(), [(key(1), stored)]);
         }
+    }
+
+    #[test]
+    fn a_stored_path_that_does_not_answer_its_key_is_a_miss() {
+        let table = PathTable::new(Heap::leaked(), Kind::User).unwrap();
+        table.put(&key(1), entry(2));
+        assert_eq!(table.get(&key(1)), None);
     }
 
     /// Releases share a table of the same version, so whatever changes this digest must raise `VERSION`.
@@ -371,7 +380,7 @@ mod tests {
         table.note_sample(&key(1), NOW);
         table.note_peer_change(key(1).ends.dgid, NOW);
         let digest = heap.words().fold(0u64, |sum, word| sum.wrapping_mul(31).wrapping_add(word.load(Relaxed)));
-        assert_eq!((VERSION, digest), (2, 12713452165398176504));
+        assert_eq!((VERSION, digest), (3, 14382878556772653687));
     }
 
     #[test]

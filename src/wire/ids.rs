@@ -34,6 +34,8 @@ wire_value! {
 
 impl Gid {
     pub const ZERO: Self = Self([0; 16]);
+    /// The default subnet prefix, which every SA accepts in place of its own.
+    pub const LINK_LOCAL: u64 = 0xfe80 << 48;
 
     /// The part that names the port whatever prefix it is asked for under.
     #[inline]
@@ -48,6 +50,19 @@ impl Gid {
     #[inline]
     pub fn prefix(self) -> u64 {
         (u128::from_be_bytes(self.0) >> 64) as u64
+    }
+
+    /// Whether an SA that is asked about `asked` may name the port by this GID.
+    #[inline]
+    pub fn answers_for(self, asked: Self) -> bool {
+        self == asked || self.guid() == asked.guid() && asked.prefix() == Self::LINK_LOCAL
+    }
+
+    /// Omni-Path passes a LID of more than 16 bits in a GID of a special form.
+    #[inline]
+    pub fn omni_path_lid(self) -> Option<u32> {
+        const SPECIAL_OUI: u64 = 0x00_066a;
+        (self.guid() >> 40 == SPECIAL_OUI).then_some(self.guid() as u32)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 
 pub mod acm;
 mod address;
+mod checked_path;
 pub mod cm_event;
 mod ids;
 pub mod mad;
@@ -12,6 +13,7 @@ mod port;
 mod target;
 
 pub use address::{AF_IB, SockAddr};
+pub use checked_path::{CheckedPath, PathFault};
 pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
 pub use moment::Moment;
 pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};

@@ -4,7 +4,7 @@ use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 use super::Attachment;
-use super::{Gid, Lid, PKey, PortSpace, ServiceId, SockAddr};
+use super::{CheckedPath, Gid, Lid, PKey, PortSpace, ServiceId, SockAddr};
 
 /// A PathRecord as the SA sends it. Codes that we do not know, such as Omni-Path's, pass through.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -91,8 +91,8 @@ impl PathData {
     /// GMP, primary, outbound and inbound-reverse: the only flags that rdma_cm accepts.
     pub const FOR_CONNECTIONS: u32 = 0x2b;
 
-    pub fn new(record: PathRecord) -> Self {
-        Self { flags: Self::FOR_CONNECTIONS, reserved: 0, record }
+    pub fn new(path: CheckedPath) -> Self {
+        Self { flags: Self::FOR_CONNECTIONS, reserved: 0, record: *path }
     }
 }
 
@@ -110,9 +110,8 @@ impl Endpoints {
     /// rdma_cm takes only one from user space, so it is left to the kernel.
     #[inline]
     pub fn is_routed(&self) -> bool {
-        const LINK_LOCAL: u64 = 0xfe80 << 48;
         let (ours, theirs) = (self.sgid.prefix(), self.dgid.prefix());
-        ours != theirs && ours != LINK_LOCAL && theirs != LINK_LOCAL
+        ours != theirs && ours != Gid::LINK_LOCAL && theirs != Gid::LINK_LOCAL
     }
 }
 

@@ -42,12 +42,22 @@ pub struct Attachment(u64);
 
 impl Attachment {
     const OMNI_PATH: u64 = 1 << 63;
+    const NO_PROBES: u64 = 1 << 62;
 
     /// Omni-Path's LIDs have 24 bits.
     pub fn new(technology: Technology, subnet: Subnet, membership: PKey) -> Self {
         let lids = u64::from(subnet.lid & 0xff_ffff) | u64::from(subnet.sm_lid & 0xff_ffff) << 24;
         let omni_path = if technology == Technology::OmniPath { Self::OMNI_PATH } else { 0 };
         Self(lids | u64::from(subnet.lmc) << 48 | u64::from(membership.is_full()) << 56 | omni_path)
+    }
+
+    /// For an adapter that probes would harm. The SA then confirms each path.
+    pub fn without_probes(self) -> Self {
+        Self(self.0 | Self::NO_PROBES)
+    }
+
+    pub fn may_probe(self) -> bool {
+        self.0 & Self::NO_PROBES == 0
     }
 
     pub(crate) fn without_sm(self) -> Self {

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Endpoints, PathQuery, PortSpace, SockAddr};
+use crate::{AF_IB, Endpoints, PathQuery, PortSpace, SockAddr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -20,10 +20,20 @@ impl Target {
         Self { source: source.without_port(), destination, space, tos, padding: [0; 3] }
     }
 
+    /// A connection between these ports, to no service in particular.
+    pub fn of_gids(ends: Endpoints) -> Self {
+        Self::new(SockAddr::ib(ends.sgid, ends.pkey), SockAddr::ib(ends.dgid, ends.pkey), PortSpace::IB, 0)
+    }
+
     /// The same connection, to a peer that is known only by its GID.
     pub fn by_gid(&self, ends: Endpoints) -> Self {
         let destination = SockAddr::ib(ends.dgid, ends.pkey).with_service(self.destination.service(self.space));
         Self::new(SockAddr::ib(ends.sgid, ends.pkey), destination, PortSpace::IB, 0)
+    }
+
+    /// The port space for an id of our own. An `AF_IB` address carries its whole service ID, and `PS_IB` takes any.
+    pub fn private_space(&self) -> PortSpace {
+        if self.destination.family() == AF_IB { PortSpace::IB } else { self.space }
     }
 
     /// The query that the kernel sends once it has found these ends and this source.

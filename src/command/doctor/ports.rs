@@ -6,10 +6,10 @@ use drivers::sa_session::Session;
 use drivers::settings::Settings;
 use drivers::verbs::PortEvents;
 use wire::mad::SaRequest;
-use wire::{Endpoints, Lid, PKey};
+use wire::{CheckedPath, Endpoints, Lid, PKey, Target};
 
 use super::{Findings, PROBLEM, WARNING};
-use crate::output::time;
+use crate::output::{path_text, time};
 use crate::{devices, truth};
 
 pub fn check_ports(findings: &mut Findings, settings: &Settings) {
@@ -46,6 +46,9 @@ fn check_active_port(findings: &mut Findings, settings: &Settings, port: &Port) 
     };
     findings.fine(port, format!("{}, active, LID {}, SM at LID {}", port.technology.name(), subnet.lid, subnet.sm_lid));
     findings.fabric_ports = findings.fabric_ports.max((subnet.lid.max(subnet.sm_lid) >> subnet.lmc).into());
+    if port.is_mlx4_with_sriov() {
+        findings.fine(port, "mlx4 with SR-IOV mishandles probes, so none are sent and the SA confirms each path");
+    }
     if let Some(fault) = devices::uverbs_fault(&port.device) {
         return findings.add(PROBLEM, port, fault);
     }
@@ -60,14 +63,18 @@ fn check_active_port(findings: &mut Findings, settings: &Settings, port: &Port) 
     if session.is_none() && devices::rdma_cm_fault().is_some() {
         return;
     }
-    let (began, truth) = (clock::now(), truth::by_gid(Endpoints { sgid: gid, dgid: gid, pkey }));
+    let (ends, began) = (Endpoints { sgid: gid, dgid: gid, pkey }, clock::now());
+    let (truth, took) = (truth::by_gid(ends), clock::now().since(began));
     let answered = truth.path.or_else(|error| match error.downcast_ref() {
         Some(resolver::Failure::NoPath) => Ok(Default::default()),
         _ => Err(error),
     });
+    if answered.is_ok() && devices::rdma_cm_fault().is_none() {
+        check_route(findings, port, ends);
+    }
     match answered {
         Ok(_) if truth.is_direct => {
-            findings.fine(port, format!("the SA answers in {}", time(clock::now().since(began))));
+            findings.fine(port, format!("the SA answers in {}", time(took)));
             if let Some(session) = &mut session {
                 check_qos(findings, settings, port, session);
                 let ports = top_lid(session, subnet.lid).map_or(0, |top| top.get() >> subnet.lmc);
@@ -83,6 +90,30 @@ fn check_active_port(findings: &mut Findings, settings: &Settings, port: &Port) 
             findings.flag(PROBLEM, port, format!("{error:#}"), remedy);
         }
     }
+}
+
+/// Resolves the route from the port to itself, by our means and by librdmacm's.
+fn check_route(findings: &mut Findings, port: &Port, ends: Endpoints) {
+    let target = Target::of_gids(ends);
+    // Whatever stops librdmacm too has a finding of its own.
+    let Ok(stocks) = truth::by_librdmacm(&target) else { return };
+    let difference = match truth::by_private_id(&target) {
+        Err(error) => format!("we get none: {error:#}"),
+        Ok(ours) => match CheckedPath::between(ours, &ends, port.technology) {
+            Ok(_) if ours.essentials() == stocks.essentials() => {
+                return findings.fine(port, "we read a route from this kernel as librdmacm does");
+            }
+            Ok(_) => format!("we read {}", path_text(&ours)),
+            Err(fault) => format!("the path that we read from this kernel is refused, since {fault}"),
+        },
+    };
+    findings.flag(
+        PROBLEM,
+        port,
+        format!("librdmacm's route to this port is {}, but {difference}", path_text(&stocks)),
+        "Report this with the output of `uname -r`. A refused path is left to librdmacm, so programs connect but gain \
+         little. Set `disable yes` if the two paths merely differ.",
+    );
 }
 
 fn check_qos(findings: &mut Findings, settings: &Settings, port: &Port, session: &mut Session) {

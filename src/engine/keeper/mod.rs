@@ -10,7 +10,7 @@ use std::time::Duration;
 use tables::counters::Counter;
 use tables::{Entry, PathTable, Term};
 use wire::mad::{Notice, SaReply, SaRequest, trap};
-use wire::{Attachment, Endpoints, Gid, Lid, Moment, PKey, PathKey, PathQuery, PathRecord, Subnet};
+use wire::{Attachment, CheckedPath, Endpoints, Gid, Lid, Moment, PKey, PathKey, PathQuery, PathRecord, Subnet};
 
 use crate::sa_client::SaError;
 use norm::Norm;
@@ -271,7 +271,7 @@ impl Keeper {
         }
         let pkey = key.ends.pkey.as_full();
         let known =
-            self.norms.get(&pkey).copied().or_else(|| Some(Norm::of(&self.lasting(table, pkey, 0).next()?.1.record?)));
+            self.norms.get(&pkey).copied().or_else(|| Some(Norm::of(&*self.lasting(table, pkey, 0).next()?.1.record?)));
         let norm = known.map_or(Norm::of(path), |known| known.with(path));
         self.set_norm(table, pkey, known, norm);
         if norm.admits(path) { Term::Lasting } else { Term::Long }
@@ -350,8 +350,9 @@ impl Keeper {
         now: Moment,
     ) -> bool {
         let Some(key) = self.key(query) else { return false };
+        let fresh = fresh.and_then(|record| self.check(table, record, &key));
         let Some(survey) = &mut self.survey else { return false };
-        let (finding, began) = (survey.compare(fresh), survey.began);
+        let (finding, began) = (survey.compare(fresh.map(|path| *path)), survey.began);
         match finding {
             Finding::TableDiffers => {
                 log::info!("{}: a sample differs from the table: dropping its paths", self.port.name);
@@ -369,7 +370,16 @@ impl Keeper {
         finding == Finding::PartitionAgrees
     }
 
-    fn store(&mut self, table: &PathTable, key: &PathKey, record: Option<PathRecord>, asked_at: Moment, now: Moment) {
+    fn check(&self, table: &PathTable, record: PathRecord, key: &PathKey) -> Option<CheckedPath> {
+        let checked = CheckedPath::new(record, key);
+        if let Err(fault) = checked {
+            log::warn!("{}: the SA's path to {} is not kept: {fault}", self.port.name, key.ends.dgid);
+            table.counters().add(Counter::PathsRefused, 1);
+        }
+        checked.ok()
+    }
+
+    fn store(&mut self, table: &PathTable, key: &PathKey, record: Option<CheckedPath>, asked_at: Moment, now: Moment) {
         let old = table.get(key);
         if old.is_some_and(|old| old.asked_at > asked_at) || asked_at <= table.port_changed_at(&key.ends) {
             return;
@@ -379,7 +389,7 @@ impl Keeper {
         // Users may have copies of the path that we had.
         if old
             .and_then(|old| old.record)
-            .is_some_and(|old| Some(old.essentials()) != record.map(PathRecord::essentials))
+            .is_some_and(|old| Some(old.essentials()) != record.map(|new| new.essentials()))
         {
             table.note_peer_change(key.ends.dgid, now);
         }
@@ -428,11 +438,16 @@ impl Keeper {
         self.to_send.extend(requests);
     }
 
+    fn is_sound(&self, record: &PathRecord) -> bool {
+        let ends = Endpoints { sgid: self.port.gid, dgid: record.dgid, pkey: record.pkey };
+        self.key(PathQuery::general(ends)).is_some_and(|key| CheckedPath::new(*record, &key).is_ok())
+    }
+
     fn take_table(&mut self, table: &PathTable, reply: &SaReply, asked_at: Moment, now: Moment) {
         let (sgid, mut last) = (self.port.gid, None);
         let paths = || reply.paths().map(|path| PathRecord { pkey: path.pkey.as_full(), ..path });
         let mut norms = BTreeMap::new();
-        for path in paths().filter(|path| path.dgid != sgid) {
+        for path in paths().filter(|path| path.dgid != sgid && self.is_sound(path)) {
             norms.entry(path.pkey).and_modify(|norm: &mut Norm| *norm = norm.with(&path)).or_insert(Norm::of(&path));
         }
         for (pkey, norm) in norms {
@@ -441,7 +456,9 @@ impl Keeper {
         let mut loaded = BTreeMap::<PKey, u32>::new();
         // With LMC a peer may have several paths in a row, and a query for one gets the first.
         for path in paths().filter(|path| last.replace(path.dgid) != Some(path.dgid)) {
-            if let Some(key) = self.key(PathQuery::general(Endpoints { sgid, dgid: path.dgid, pkey: path.pkey })) {
+            if let Some(key) = self.key(PathQuery::general(Endpoints { sgid, dgid: path.dgid, pkey: path.pkey }))
+                && let Some(path) = self.check(table, path, &key)
+            {
                 self.store(table, &key, Some(path), asked_at, now);
                 *loaded.entry(path.pkey).or_default() += 1;
             }

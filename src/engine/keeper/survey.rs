@@ -41,7 +41,7 @@ impl Survey {
             let pkey = *self.partitions.last()?;
             if let Some((key, entry)) = (self.agreed < SAMPLES && self.draws < MOST_DRAWS).then(|| draw(pkey)).flatten()
             {
-                (self.draws, self.drawn) = (self.draws + 1, entry.record);
+                (self.draws, self.drawn) = (self.draws + 1, entry.record.map(|path| *path));
                 return Some(key);
             }
             self.partitions.pop();
