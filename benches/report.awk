@@ -1,8 +1,15 @@
-# Turns "ROW CONTENDER VALUE" samples into Markdown tables.
+# Turns "ROW CONTENDER VALUE" samples into Markdown tables. It fails if any that it needs is missing.
 
+NF != 3 || $3 !~ /^[0-9.e+-]+$/ { bad_line = bad_line ? bad_line : NR }
 { samples[$1, $2, ++count[$1, $2]] = $3 }
 
+function refuse(problem) {
+    print "report: " problem >"/dev/stderr"
+    exit 1
+}
+
 function quantile(row, who, q,    sorted, i, j) {
+    if (!count[row, who]) refuse("there is no sample of " row " for " who)
     for (i = 1; i <= count[row, who]; i++) {
         for (j = i; j > 1 && sorted[j - 1] > samples[row, who, i]; j--) sorted[j] = sorted[j - 1]
         sorted[j] = samples[row, who, i]
@@ -20,6 +27,7 @@ function cell(row, who) {
 }
 
 function measured(row, title) {
+    median(row, "ours")
     print "| " title " | " cell(row, "floor") " | " cell(row, "ours") " | " cell(row, "stock") " | " cell(row, "ibacm") " |"
 }
 
@@ -30,6 +38,7 @@ function target(title, value, bound, limit) {
 
 # The median over the rounds, each compared within itself, so that drift cancels.
 function ratio(row, a, b,    i) {
+    if (!count[row, a] || count[row, b] < count[row, a]) refuse(row " lacks samples for " a " or " b)
     count["ratio", a] = count[row, a]
     for (i = 1; i <= count[row, a]; i++) samples["ratio", a, i] = samples[row, a, i] / samples[row, b, i]
     return median("ratio", a)
@@ -65,7 +74,7 @@ function jobs(    n, s) {
     print "| Nodes | Hours to the last first fill | Time with a full table, % | Share of the SA, % | Hosts that get reports |\n|---|---|---|---|---|"
     for (s = 1; s <= 3; s++) {
         row = "week_" sizes[s]
-        print "| " sizes[s] " | " cell(row, "fill_hours") " | " sprintf("%.2f", median(row, "full_percent")) " | " cell(row, "sa_percent") " | " cell(row, "subscriptions") " |"
+        print "| " sizes[s] " | " number(median(row, "fill_hours")) " | " sprintf("%.2f", median(row, "full_percent")) " | " number(median(row, "sa_percent")) " | " number(median(row, "subscriptions")) " |"
     }
 }
 
@@ -88,7 +97,7 @@ function calls(    n) {
     measured("idle", "Lab: 16 processes x 500 peers, idle SA, ms")
     measured("memory", "Lab: private memory after 1,000 peers, kB")
     measured("queries", "Lab: SA queries, 16 processes x 1,000 peers")
-    print "| The same with our service | | " cell("queries", "service") " | | |"
+    print "| The same with our service | | " number(median("queries", "service")) " | | |"
 }
 
 function targets(    n) {
@@ -123,6 +132,7 @@ function targets(    n) {
 }
 
 END {
+    if (bad_line) refuse("line " bad_line " is not a sample")
     split("name address hints long ipv6 gid source", forms)
     split("by name|by address|by hints|by a name of 42 bytes|by IPv6 address|by GID, with no route|with a source hint", titles, "|")
     split("stock ibacm ours service guarded", contenders)

@@ -12,14 +12,14 @@ test-all: test
 		libfabric-bin libucx-dev fio
 	$(MAKE) dist test-cross extended-programs
 	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run capi-tests/extended/*.sh
-	capi-tests/run $(foreach kernel,5.10 $(OLD_KERNEL) 6.12 newest,$(PORTABLE:%=%@$(kernel)))
+	TEST_TIMEOUT=400 capi-tests/run $(foreach kernel,5.10 $(OLD_KERNEL) 6.12 newest,$(PORTABLE:%=%@$(kernel)))
 	LAB_RDMA_CORE=33 capi-tests/run $(PORTABLE:%=%@5.10)
 	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE)
 
 # qemu-user has neither netlink filters nor a C compiler for the tests that need them.
 test-cross:
 	packaging/cross aarch64 sh -c 'cargo test --locked --target-dir target/cross --target $$TRIPLE \
-		$(addprefix -p rdmaresolve-,wire tables engine simulator resolver drivers command) -- --skip the_kernel_takes'
+		$(addprefix -p rdmaresolve-,wire tables engine simulator resolver drivers command) -- --skip the_kernel_takes --skip netlink_filter'
 
 extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich all-to-all.ofi ucx-client-server probe-2.28) \
 	target/released target/prometheus target/rdma-core

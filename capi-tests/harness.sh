@@ -14,6 +14,8 @@ LIBRARY=$T/librdmaresolve.so
 PATH=$T:$PATH
 export CHECKOUT LIBRARY
 umask 022
+# The default from Linux 5.16 on. rsockets need more than the 64 kB before it.
+ulimit -l 8192
 
 AS_USER=(setpriv --reuid 1000 --regid 1000 --clear-groups env -C /run/out)
 # What runs a program with us or without: more variables, then any launcher.
@@ -36,7 +38,8 @@ start() {
 
 same() { [[ $1 == "$2" ]] || fail "got:      $1"$'\n'"expected: $2"; }
 has() { [[ $1 == *"$2"* ]] || fail "no '$2' in: $1"; }
-lacks() { [[ $1 != *"$2"* ]] || fail "'$2' in: $1"; }
+# lacks TEXT: the output of the last `exits` does not have it. A command that crashed would lack anything.
+lacks() { [[ $output != *"$1"* ]] || fail "'$1' in: $output"; }
 at_most() { (($1 <= $2)) || fail "$1 is more than $2"; }
 
 # exits STATUS COMMAND: leaves the command's output in $output.
@@ -144,10 +147,11 @@ start_probe() {
     exec 7>/run/orders 8</run/replies
 }
 
+# From Linux 6.17 `fail_fast` has no effect, and a connect by a stale path takes its full 100 s.
 ask() {
     local reply
     echo "$*" >&7
-    read -r -t 60 reply <&8 || reply="the probe does not answer"
+    read -r -t 130 reply <&8 || reply="the probe does not answer"
     echo "$reply"
 }
 says() { same "$(ask "${@:2}")" "$1"; }
@@ -241,7 +245,9 @@ resolves() { has "$(stock probe route "$@")" sgid=; }
 
 # rxe0, with the address 10.9.0.1.
 add_roce_port() {
-    modprobe -a crc32_generic rdma_rxe veth
+    # Newer kernels have no such module.
+    modprobe -q crc32_generic || true
+    modprobe -a rdma_rxe veth
     ip link add v0 type veth peer name v1
     ip address add 10.9.0.1/24 dev v0
     ip link set v0 up

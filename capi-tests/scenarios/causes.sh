@@ -104,7 +104,7 @@ test_a_device_that_is_closed_to_this_user() {
     for device in /dev/infiniband/{rdma_cm,uverbs0}; do
         chmod 600 "$device"
         both_explain "$device is closed to this user" "Give it its usual mode" node5
-        lacks "$output" "subnet manager"
+        lacks "subnet manager"
         chmod 666 "$device"
     done
 }
@@ -121,7 +121,7 @@ test_qos_off_with_and_without_a_policy() {
     "${CLI[@]}" query node9:7472
     exits 3 "${CLI[@]}" query --verify node9:7471
     has "$output" "remove the setting \`qos off\`"
-    lacks "$output" flush
+    lacks flush
     restart_sm
 }
 

@@ -11,7 +11,8 @@ test_the_default_neighbour_table_is_too_small() {
     exits 0 rdmaresolve doctor
     has "$output" "too small for a fabric of 10"
     sysctl -qp packaging/examples/sysctl.conf
-    lacks "$(rdmaresolve doctor)" warning
+    exits 0 rdmaresolve doctor
+    lacks warning
 }
 
 test_the_preload_alone_cannot_save_ipoibs_queries() {

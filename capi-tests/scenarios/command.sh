@@ -69,7 +69,8 @@ test_verify_says_when_a_cache_is_in_the_way() {
     eventually logged service loaded
     has "$("${CLI[@]}" query node9 --verify)" "stands before the SA"
     reset_count
-    lacks "$(rdmaresolve query node9 --verify)" "stands before the SA"
+    exits 0 rdmaresolve query node9 --verify
+    lacks "stands before the SA"
     same "$(count)" 1
     same "$("${CLI[@]}" cache --json | jq 'map(select(.source == "system")) | length')" 18
     rdmaresolve flush --system
@@ -100,7 +101,7 @@ test_run_reports_and_keeps_the_exit_status() {
     reset_count
     exits 0 "${CLI[@]}" run --report sh -c 'peers 10 1 && peers 10 1'
     has "$output" "routes: 10 hits, 10 misses (0 shared a query); SA queries: $(count)"
-    lacks "$("${CLI[@]}" run --report true 2>&1) $("${CLI[@]}" run --report probe 2>&1)" dlopen
+    for program in true probe; do exits 0 "${CLI[@]}" run --report $program; lacks dlopen; done
     exits 7 "${CLI[@]}" run sh -c 'exit 7'
     exits 143 "${CLI[@]}" run --report sh -c 'kill $$'
     exits 127 "${CLI[@]}" run ./no-such-program
@@ -126,7 +127,7 @@ test_run_catches_dlopen() {
     # A plugin that links librdmacm is reached by the preload, though this one makes no call.
     exits 0 user rdmaresolve run --report as-plugin $T/probe </dev/null
     has "$output" "resolved no name"
-    lacks "$output" "--dlopen"
+    lacks "--dlopen"
 }
 
 test_doctor_passes_a_sound_host() {

@@ -164,9 +164,9 @@ test_partitions_and_a_removed_pkey() {
     kill -HUP "$(</run/opensm.pid)"
     eventually bash -c '! grep -q 0x8001 /sys/class/infiniband/vib0/ports/1/pkeys/*'
     within 1000 lacks_route 10.1.0.2 1
-    lacks "$(stock probe route 10.1.0.2 1)" sgid=
+    has "$(stock probe route 10.1.0.2 1)" " failed: "
 }
-lacks_route() { says "no route" info "$@" && lacks "$(ask route "$@")" sgid=; }
+lacks_route() { says "no route" info "$@" && has "$(ask route "$@")" " failed: "; }
 
 test_lmc_1() {
     start_probe

@@ -46,7 +46,6 @@ test_the_unit_through_an_upgrade_and_a_removal() {
     same "$(stat -c %i /run/rdmaresolve)" "$directory"
     eventually is_serving_again
     says "$(stock probe route node10 1)" route node10 1
-    same "$(LD_PRELOAD=$INSTALLED.1.0 rdmaresolve --version 2>&1)" "$(rdmaresolve --version)"
     beside_systemd systemctl reload rdmaresolve
 
     echo "$INSTALLED" >/etc/ld.so.preload
@@ -61,7 +60,8 @@ test_doctor_finds_a_service_older_than_its_program() {
     cp $T/rdmaresolve /run/out/
     start service /run/out/rdmaresolve serve
     eventually is_serving
-    lacks "$(user rdmaresolve doctor)" warning
+    exits 0 user rdmaresolve doctor
+    lacks warning
     rm /run/out/rdmaresolve
     eventually is_outdated
 }

@@ -87,9 +87,10 @@ test_with_qos_on_paths_are_by_port_and_tos() {
 }
 has_sl() { has "$(truth 9 --service_id 0x1061d2f)" "sl=$1 "; }
 
+# outlives_no_ttl SIGNAL FINDING TTL
 outlives_no_ttl() {
     local ended
-    export RDMARESOLVE_TTL=3
+    export RDMARESOLVE_TTL=$3
     start_serving
     start_probe
     eventually from_system node9
@@ -97,12 +98,13 @@ outlives_no_ttl() {
     kill "-$1" "$SERVICE"
     ended=$(now_ms)
     move_quietly 9
-    follows 9 $((ended + 3000 - $(now_ms)))
+    follows 9 $((ended + $3 * 1000 - $(now_ms)))
     same "$(ours probe route node10 1)" "$(truth 10)"
     has "$(user rdmaresolve doctor)" "service: it $2"
 }
-test_a_killed_service() { outlives_no_ttl KILL died; }
-test_a_stopped_service() { outlives_no_ttl STOP hung; }
+test_a_killed_service() { outlives_no_ttl KILL died 3; }
+# The kernel waits 5 s for a hung service, and a path must outlast that to be of use.
+test_a_stopped_service() { outlives_no_ttl STOP hung 8; }
 
 test_a_restarted_service_is_picked_up() {
     start_serving
@@ -171,7 +173,8 @@ test_users_can_neither_write_nor_flush_its_table() {
     exits 1 user truncate -s 0 /run/rdmaresolve/paths.v3
     from_system node9
     chown 1001 /run/rdmaresolve/paths.v3
-    lacks "$(user rdmaresolve query node9)" "system table"
+    exits 0 user rdmaresolve query node9
+    lacks "system table"
 }
 
 # ---- ibacm

@@ -84,7 +84,8 @@ test_a_limited_member_leaves_no_error_in_the_sms_log() {
     logged service 'partition 0x8001'
     eventually resolves server 1
     has "$(user rdmaresolve query server)" "system table"
-    lacks "$(tr -d '\0' </run/opensm-sm.log)" ERR
+    exits 0 tr -d '\0' </run/opensm-sm.log
+    lacks ERR
     restart_sm
 }
 
