@@ -21,12 +21,10 @@ REFRESH_LOADER = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || ldconfig
 .PHONY: install uninstall deb rpm archive dist
 
 # install(1) replaces a file rather than writing to it, which running programs would not survive.
-# Jobs and /etc/ld.so.preload may have the library by the name that release 0.1.0 told them.
 install: all
 	install -D $(OUT)/rdmaresolve "$(DESTDIR)$(BINDIR)/rdmaresolve"
 	install -D $(OUT)/librdmaresolve.so "$(LIB)/librdmaresolve.so.$(VERSION)"
 	ln -sf librdmaresolve.so.$(VERSION) "$(LIB)/librdmaresolve.so.0"
-	ln -sf librdmaresolve.so.$(VERSION) "$(LIB)/librdmaresolve.so.0.1.0"
 	ln -sf librdmaresolve.so.0 "$(LIB)/librdmaresolve.so"
 	install -d "$(PRIVATE)"
 	ln -sfr "$(LIB)/librdmaresolve.so.$(VERSION)" "$(PRIVATE)/library"
