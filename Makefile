@@ -3,6 +3,7 @@
 # make test       run the tests, the lab's included
 # make test-all   also real MPI and storage, the packages, and other kernels and rdma-cores
 # make bench      measure, natively and in the lab
+# make mutants    see how many of the faults that cargo-mutants plants in the engine its tests catch
 # make lint       rustfmt, clippy and shellcheck
 # make install    also uninstall, deb and rpm; takes PREFIX, LIBDIR and DESTDIR
 # make dist       archives and packages for x86_64 and aarch64, in target/dist
@@ -17,7 +18,7 @@ STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
 # From before the kernel's fix to reading a path. The lab's default is Debian 12's current one.
 OLD_KERNEL := 6.1.0-47
 
-.PHONY: all header setup demo test rust-tests bench lint clean
+.PHONY: all header setup demo test rust-tests bench mutants lint clean
 .DELETE_ON_ERROR:
 
 all: $(OUT)/rdmaresolve $(OUT)/rdmaresolve-dlopen/librdmacm.so.1
@@ -59,8 +60,18 @@ rust-tests:
 
 bench: setup
 	$(MAKE) all test-programs bench-programs
-	$(CARGO) build --release --locked --target-dir target -p rdmaresolve-simulator
+	$(CARGO) build --release --locked --target-dir target -p rdmaresolve-simulator --bins -p rdmaresolve-drivers --examples
 	benches/run
+
+# Every seventh fault, or with MUTANTS=1 all of them. A fault counts as caught if a test of the engine
+# fails or hangs.
+MUTANTS ?= 7
+mutants:
+	$(CARGO) mutants --version || $(CARGO) install --locked cargo-mutants
+	-$(CARGO) mutants --package rdmaresolve-engine --profile mutants --exclude fixtures.rs --output target \
+		--shard 0/$(MUTANTS) --sharding round-robin
+	cd target/mutants.out && caught=$$(cat caught.txt timeout.txt | wc -l) && all=$$((caught + $$(wc -l <missed.txt))) && \
+		echo "$$caught of $$all caught" && [ $$all -ge 100 ] && [ $$((10 * caught)) -ge $$((9 * all)) ]
 
 lint: setup
 	$(CARGO) fmt --all --check

@@ -10,7 +10,7 @@ use super::stock::{stock, stock_or_fail};
 use super::{RESOLVER, caught, fail, guarded, list, notify, resolver, set_errno};
 use drivers::clock;
 use drivers::sys::nss;
-use resolver::{Hints, Request, Resolver, addrinfo, flag};
+use resolver::{Hints, Request, Resolver, flag};
 use wire::{Moment, PathData, PathRecord};
 
 /// # Safety
@@ -42,9 +42,8 @@ pub unsafe extern "C-unwind" fn rdma_getaddrinfo(
 }
 
 #[inline(always)]
-fn hit(resolver: &Resolver, now: Moment, request: Request) -> Option<List> {
-    addrinfo::cached(
-        resolver,
+fn hit(resolver: &'static Resolver, now: Moment, request: Request) -> Option<List> {
+    resolver.getaddrinfo().cached(
         &request,
         now,
         #[inline(always)]
@@ -86,16 +85,16 @@ fn resolve(request: &Request, result: &mut *mut AddrInfo) -> Option<c_int> {
     }
     let (resolver, known) = guarded(|| {
         let resolver = resolver().filter(|_| stock().is_some_and(|stock| stock.is_ready()))?;
-        Some((resolver, addrinfo::known_name(resolver, request)))
+        Some((resolver, resolver.getaddrinfo().known_name(request)))
     })?;
     let named = known.map(Ok).or_else(|| {
         let asked_at = clock::now();
         let found = nss::look_up(request.node, request.service, request.nss_hints());
-        guarded(|| Some(addrinfo::name_after(resolver, request, found, asked_at)))
+        guarded(|| Some(resolver.getaddrinfo().name_after(request, found, asked_at)))
     })?;
     match named {
         Ok((name, named_by)) => {
-            let answer = guarded(|| Some(addrinfo::complete(resolver, request, name, named_by)))?;
+            let answer = guarded(|| Some(resolver.getaddrinfo().complete(request, name, named_by)))?;
             let list = caught(|| Some(list::build(&answer).map(|list| deliver(resolver, list))))?;
             Some(list.map(|list| *result = list).map_or_else(|| fail(libc::ENOMEM), |()| 0))
         }

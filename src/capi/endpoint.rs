@@ -9,10 +9,11 @@ use zerocopy::IntoBytes;
 use super::abi::{AddrInfo, CmId, QP_TYPE_OFFSET, bytes};
 use super::addrinfo::read_request;
 use super::ids::{rdma_create_id, rdma_destroy_ep};
-use super::route::{DEFAULT_TIMEOUT, DEFAULT_TIMEOUT_MS, rdma_resolve_route};
+use super::route::{DEFAULT_TIMEOUT_MS, rdma_resolve_route};
 use super::stock::{Stock, stock_or_fail};
 use super::{errno, fail, guarded, resolver};
-use resolver::{RouteMark, addrinfo, flag, qp_type};
+use engine::Timeout;
+use resolver::{RouteMark, flag, qp_type};
 use wire::PathData;
 
 /// # Safety
@@ -87,5 +88,5 @@ unsafe fn current_route(entry: &AddrInfo) -> Option<PathData> {
     let hints = AddrInfo { flags: 0, ..*entry };
     // SAFETY: the entry is valid.
     let request = unsafe { read_request(ptr::null(), ptr::null(), &hints) }?;
-    guarded(|| addrinfo::confirmed_route(resolver()?, &request, DEFAULT_TIMEOUT).map(PathData::new))
+    guarded(|| resolver()?.getaddrinfo().confirmed_route(&request, Timeout::USUAL.0).map(PathData::new))
 }

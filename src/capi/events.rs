@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use drivers::clock;
 use drivers::sys::thread::nap;
-use engine::{Lesson, lesson_of};
-use resolver::{IdState, qp_type, routes};
+use engine::{Lesson, Timeout, lesson_of};
+use resolver::{IdState, qp_type};
 use wire::{Moment, cm_event};
 
 use super::abi::{CmEvent, CmId, EventChannel};
-use super::route::DEFAULT_TIMEOUT;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, errno, guarded, notify};
 
@@ -48,10 +47,10 @@ unsafe fn end_wait(stock: &Stock, event: *mut CmEvent) {
         let Some(kernel) = stock.kernel_id(id) else { return };
         if kind == cm_event::ROUTE_RESOLVED || kind == cm_event::ROUTE_ERROR {
             let path = (*id).path.as_ref().filter(|_| kind == cm_event::ROUTE_RESOLVED).map(|path| path.record());
-            notify(|resolver| routes::ended(resolver, kernel.handle, path.ok_or(status)));
+            notify(|resolver| resolver.routes().ended(kernel.handle, path.ok_or(status)));
         } else {
             let to_acknowledge = (!(*id).note.is(IdState::SYNCHRONOUS)).then_some(event.addr());
-            let Some(status) = guarded(|| routes::take_posted(RESOLVER.get()?, kernel.handle, to_acknowledge)) else {
+            let Some(status) = guarded(|| RESOLVER.get()?.routes().take_posted(kernel.handle, to_acknowledge)) else {
                 return;
             };
             ((*event).kind, (*event).status) = (cm_event::ROUTE_ERROR, status);
@@ -68,7 +67,7 @@ pub unsafe extern "C-unwind" fn rdma_ack_cm_event(event: *mut CmEvent) -> c_int 
     // SAFETY: the caller's promise. An event is the start of a `malloc` block, which librdmacm would free likewise.
     unsafe {
         let may_be_posted = event.as_ref().is_some_and(|event| event.kind == cm_event::ROUTE_ERROR);
-        if may_be_posted && guarded(|| Some(routes::acknowledge(RESOLVER.get()?, event.addr()))) == Some(true) {
+        if may_be_posted && guarded(|| Some(RESOLVER.get()?.routes().acknowledge(event.addr()))) == Some(true) {
             libc::free(event.cast());
             return 0;
         }
@@ -113,7 +112,7 @@ unsafe fn learn(lesson: Lesson, id: &CmId) {
         let began = now - Duration::from_millis(stamp_of(now).wrapping_sub(stamp).into());
         // SAFETY: a live id's path is null or valid.
         let path = unsafe { id.path.as_ref() }.map(|path| path.record());
-        notify(|resolver| routes::learn(resolver, lesson, id.ends, path, began));
+        notify(|resolver| resolver.routes().learn(lesson, id.ends, path, began));
     }
 }
 
@@ -135,9 +134,9 @@ pub unsafe extern "C-unwind" fn rdma_connect(id: *mut CmId, parameters: *mut c_v
         }
         let is_promised = (*id).note.is(IdState::PROMISED);
         if is_promised && let Some(kernel) = stock.kernel_id(id) {
-            let (is_synchronous, timeout) = ((*id).note.is(IdState::SYNCHRONOUS), DEFAULT_TIMEOUT);
+            let (is_synchronous, timeout) = ((*id).note.is(IdState::SYNCHRONOUS), Timeout::USUAL);
             // Its ROUTE_ERROR reports the failure, and whoever fetches that may have destroyed the id.
-            if guarded(|| Some(routes::await_route(RESOLVER.get()?, kernel, timeout))) == Some(false) && !is_synchronous
+            if guarded(|| Some(RESOLVER.get()?.routes().await_route(kernel, timeout))) == Some(false) && !is_synchronous
             {
                 return 0;
             }

@@ -6,7 +6,7 @@ use super::abi::{CmId, EventChannel};
 use super::events::release_kept_event;
 use super::stock::{Stock, stock, stock_or_fail};
 use super::{RESOLVER, guarded, notify, resolver};
-use resolver::{IdState, PendingId, routes};
+use resolver::{IdState, WaitingId};
 use wire::PortSpace;
 
 /// # Safety
@@ -54,12 +54,12 @@ pub unsafe extern "C-unwind" fn rdma_destroy_ep(id: *mut CmId) {
 }
 
 /// Takes a live id out of our hands. Returns what it was waiting for.
-unsafe fn let_go(stock: &Stock, id: *const CmId) -> Option<PendingId> {
+unsafe fn let_go(stock: &Stock, id: *const CmId) -> Option<WaitingId> {
     // SAFETY: the caller's promise.
     let (state, kernel) = unsafe {
         (id.as_ref()?.note.get().filter(|state| state.is(IdState::WAITING | IdState::WAS_HELD))?, stock.kernel_id(id)?)
     };
-    guarded(|| routes::let_go(RESOLVER.get()?, id.addr(), kernel.handle, state.is(IdState::SYNCHRONOUS)))
+    guarded(|| RESOLVER.get()?.routes().let_go(id.addr(), kernel.handle, state.is(IdState::SYNCHRONOUS)))
 }
 
 /// # Safety
@@ -80,10 +80,10 @@ pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Eve
         if result != 0 {
             (*id).note.set(IdState::SYNCHRONOUS, was_synchronous);
         }
-        if let Some(pending) = pending.filter(PendingId::is_ours_to_end)
+        if let Some(pending) = pending.filter(WaitingId::is_ours_to_end)
             && let Some(kernel) = stock.kernel_id(id)
         {
-            notify(|resolver| routes::take_back(resolver, pending, kernel));
+            notify(|resolver| resolver.routes().take_back(pending, kernel));
         }
         result
     }
@@ -95,7 +95,7 @@ pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Eve
 pub unsafe extern "C-unwind" fn rdma_destroy_event_channel(channel: *mut EventChannel) {
     // SAFETY: the caller's promise.
     unsafe {
-        notify(|resolver| routes::channel_ending(resolver, (*channel).fd));
+        notify(|resolver| resolver.routes().channel_ending((*channel).fd));
         if let Some(stock) = stock() {
             (stock.rdma_destroy_event_channel)(channel);
         }

@@ -85,7 +85,7 @@ fn start() -> Option<Resolver> {
 }
 
 extern "C" fn publish_hits() {
-    notify(Resolver::publish_hits);
+    notify(|resolver| resolver.publish_hits());
 }
 
 fn errno() -> c_int {

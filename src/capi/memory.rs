@@ -135,3 +135,70 @@ unsafe impl GlobalAlloc for OwnHeap {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Blocks of each class and beyond, each filled with a byte of its own.
+    fn fill(round: u8) -> Vec<(*mut u8, Layout, u8)> {
+        let sizes = (0..17).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]).filter(|&size| size > 0);
+        let layouts =
+            sizes.flat_map(|size| [1, 8, MOST_ALIGNMENT].map(|align| Layout::from_size_align(size, align).unwrap()));
+        let block = |(n, layout): (usize, Layout)| {
+            let byte = round.wrapping_add(n as u8);
+            // SAFETY: the layout has a size, and a block is that long.
+            unsafe {
+                let block = OwnHeap.alloc(layout);
+                assert!(!block.is_null() && block.addr().is_multiple_of(layout.align()), "{layout:?}");
+                block.write_bytes(byte, layout.size());
+                (block, layout, byte)
+            }
+        };
+        layouts.enumerate().map(block).collect()
+    }
+
+    fn check_and_free(blocks: Vec<(*mut u8, Layout, u8)>) {
+        for (block, layout, byte) in blocks {
+            // SAFETY: `fill` made the block with this layout, and it is not used again.
+            unsafe {
+                assert!(
+                    std::slice::from_raw_parts(block, layout.size()).iter().all(|&found| found == byte),
+                    "{layout:?}"
+                );
+                OwnHeap.dealloc(block, layout);
+            }
+        }
+    }
+
+    #[test]
+    fn blocks_are_aligned_and_never_overlap_between_threads() {
+        std::thread::scope(|scope| {
+            for thread in 0..4 {
+                scope.spawn(move || (0..20).for_each(|round| check_and_free(fill(50 * thread + round))));
+            }
+        });
+    }
+
+    #[test]
+    fn freed_blocks_are_used_again() {
+        let addresses = (0..10_000)
+            .map(|_| std::hint::black_box(Vec::<u8>::with_capacity(3000)))
+            .map(|block| block.as_ptr().addr());
+        assert!(addresses.collect::<std::collections::BTreeSet<_>>().len() < 100);
+    }
+
+    #[test]
+    fn too_large_an_alignment_or_size_is_refused() {
+        for (size, align) in [(256, 2 * MOST_ALIGNMENT), (1 << 62, 8)] {
+            // SAFETY: the layout has a size.
+            assert!(unsafe { OwnHeap.alloc(Layout::from_size_align(size, align).unwrap()) }.is_null());
+        }
+    }
+
+    #[test]
+    fn the_reserve_gives_each_byte_once_and_says_so() {
+        let blocks: Vec<_> = std::iter::from_fn(|| from_reserve(1000)).collect();
+        assert!(ran_out() && blocks.len() == 128 && blocks.windows(2).all(|pair| pair[1] == pair[0] + 1024));
+    }
+}

@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 
 use super::{RESOLVER, errno, notify, set_errno};
-use resolver::{helper, namespace};
+use resolver::{Resolver, forget_namespace};
 
 // Both go straight to the kernel, as the C library's do. Programs call them between `fork` and
 // `exec`, where looking up the next definition could hang.
@@ -25,13 +25,13 @@ fn moving(call: impl FnOnce() -> c_int) -> c_int {
     if RESOLVER.get().is_some_and(|resolver| !resolver.is_this_process()) {
         return call();
     }
-    namespace::forget();
-    notify(helper::stop);
+    forget_namespace();
+    notify(Resolver::stop_helper);
     let (result, cause) = (call(), errno());
-    namespace::forget();
+    forget_namespace();
     // A new namespace may have the label of one that has ended.
     notify(|resolver| resolver.addresses_changed());
-    notify(helper::resume);
+    notify(Resolver::resume_helper);
     set_errno(cause);
     result
 }

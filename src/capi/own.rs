@@ -8,7 +8,6 @@ use super::addrinfo::read_request;
 use super::stock::stock;
 use super::{fail, guarded, resolver};
 use drivers::clock;
-use resolver::{addrinfo, lookups};
 use tables::counters::Counter;
 
 /// What this process has done since it started or was forked. Later releases only add fields at the end.
@@ -82,10 +81,10 @@ pub unsafe extern "C" fn rdmaresolve_prefetch(
         // SAFETY: the caller's promise.
         let requests = nodes.iter().filter_map(|&node| unsafe { read_request(node, service, ptr::null()) });
         let targets: Vec<_> =
-            requests.filter_map(|request| request.target(&addrinfo::name(resolver, &request).ok()?.0)).collect();
+            requests.filter_map(|request| request.target(&resolver.getaddrinfo().name(&request).ok()?.0)).collect();
         let (deadline, mut ready) = (clock::now() + Duration::from_millis(timeout_ms), 0);
-        lookups::prefetch(resolver, targets.into_iter().map(|target| ((), target)), deadline, |(), ticket| {
-            ready += c_int::from(matches!(ticket.outcome(), Some(Ok(_))))
+        resolver.lookups().prefetch(targets.into_iter().map(|target| ((), target)), deadline, |(), progress| {
+            ready += c_int::from(matches!(progress.outcome(), Some(Ok(_))))
         });
         Some(ready)
     });

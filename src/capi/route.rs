@@ -8,13 +8,11 @@ use super::events::{rdma_get_cm_event, release_kept_event};
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, caught, error_number, fail, guarded, resolver};
 use drivers::ucma::{OPTION_PATH, OPTION_TOS};
-use resolver::routes::{self, Cached, Connection};
-use resolver::{IdState, RouteMark, VerbsPort};
+use engine::Timeout;
+use resolver::{Cached, Connection, IdState, RouteMark, VerbsPort};
 use wire::{Gid, SockAddr, cm_event};
 
-/// What librdmacm allows for a route where the caller names no timeout.
-pub const DEFAULT_TIMEOUT_MS: c_int = 2000;
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(DEFAULT_TIMEOUT_MS as u64);
+pub const DEFAULT_TIMEOUT_MS: c_int = Timeout::USUAL.0.as_millis() as c_int;
 
 /// # Safety
 /// `id` is a live id.
@@ -41,15 +39,15 @@ unsafe fn start_route(
     timeout_ms: c_int,
     is_promised: bool,
 ) -> Option<Result<IdState, c_int>> {
-    let timeout = Duration::from_millis(u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?);
+    let timeout = Timeout(Duration::from_millis(u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?));
     // SAFETY: the caller's promise. A miss reads the id again, which spares the hit a copy.
     unsafe {
         let (existing, state) = (RESOLVER.get()?, id.as_ref()?.note.get()?);
-        let errno = match caught(|| Some(routes::from_cache(existing, &connection(stock, id)?, state)))? {
+        let errno = match caught(|| Some(existing.routes().try_cache(&connection(stock, id)?, state)))? {
             Cached::Injected(result) => error_number(result),
             Cached::NotOurs => return None,
             Cached::Miss => guarded(|| {
-                routes::resolve(resolver()?, &connection(stock, id)?, timeout, is_promised).map(error_number)
+                resolver()?.routes().resolve(&connection(stock, id)?, timeout, is_promised).map(error_number)
             })?,
         };
         Some(if errno == 0 { Ok(state) } else { Err(errno) })
@@ -130,7 +128,7 @@ unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_in
         if RouteMark::on(path).is_none() {
             let handle =
                 stock.kernel_id(id.as_ref().is_some_and(|id| id.note.is(IdState::WAITING)).then_some(id)?)?.handle;
-            return guarded(|| routes::is_held(RESOLVER.get()?, handle).then_some(libc::EINVAL));
+            return guarded(|| RESOLVER.get()?.routes().is_held(handle).then_some(libc::EINVAL));
         }
         id.as_ref()?;
         // It may be old, or for another ToS. Either way exactly one route event follows.
@@ -138,7 +136,7 @@ unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_in
             Some(started) => started.err().unwrap_or(0),
             None => {
                 (*id).note.set(IdState::PROMISED, true);
-                error_number(stock.kernel_id(id)?.resolve_route(DEFAULT_TIMEOUT))
+                error_number(stock.kernel_id(id)?.resolve_route(Timeout::USUAL.0))
             }
         })
     }

@@ -1,7 +1,6 @@
 //! The shared tables, opened for inspection.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use drivers::clock;
 use drivers::settings::Settings;
@@ -15,7 +14,7 @@ use crate::complain;
 
 pub struct Tables {
     pub user: Option<MappedTable>,
-    /// `None` also when the service has stopped vouching for it.
+    /// `None` also when the service has stopped, or its last heartbeat has run out.
     pub system: Option<MappedTable>,
     /// Whether a table exists but could not be used.
     pub any_unusable: bool,
@@ -30,13 +29,12 @@ pub struct LivePath {
     pub expires: Moment,
 }
 
-pub fn is_vouched_for(system: &PathTable) -> bool {
-    clock::now() < system.vouch().until
+pub fn is_valid(system: &PathTable) -> bool {
+    clock::now() < system.heartbeat().until
 }
 
-/// The service checks in four times a second.
 pub fn is_keeping_up(system: &PathTable) -> bool {
-    is_vouched_for(system) && clock::now() < system.vouch().checked_at + Duration::from_secs(3)
+    system.heartbeat().is_live(clock::now())
 }
 
 impl Tables {
@@ -52,7 +50,7 @@ impl Tables {
             }
         };
         let user = open(TablePlace::user(&settings.table_dir));
-        let system = open(TablePlace::system(&settings.service_dir)).filter(|table| is_vouched_for(table));
+        let system = open(TablePlace::system(&settings.service_dir)).filter(|table| is_valid(table));
         Self { user, system, any_unusable, rules: settings.rules() }
     }
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use drivers::port::Port;
-use resolver::{Hints, Request, Resolver, Source, addrinfo, flag, qp_type};
+use resolver::{Hints, Request, Resolver, Source, flag, qp_type};
 use wire::{AF_IB, PKey, PortSpace, SockAddr, Target};
 
 use crate::diagnosis::NOT_ONE_PORT;
@@ -74,13 +74,13 @@ pub fn with_suffix(peer: &str, suffix: &str) -> String {
 }
 
 impl Options {
-    pub fn source(&self, resolver: &Resolver) -> Result<SockAddr> {
+    pub fn source(&self, resolver: &'static Resolver) -> Result<SockAddr> {
         let Some(text) = &self.source else { return Ok(SockAddr::default()) };
         Ok(self.address(resolver, text, "0").with_context(|| format!("source {text:?}"))?.0)
     }
 
     /// The connection that a program would make to this peer, and who knew its name.
-    pub fn target(&self, resolver: &Resolver, source: SockAddr, peer: &str) -> Result<(Target, Source)> {
+    pub fn target(&self, resolver: &'static Resolver, source: SockAddr, peer: &str) -> Result<(Target, Source)> {
         let (host, port) = split(peer);
         let (destination, named_by) = self.address(resolver, host, port.unwrap_or(&self.port))?;
         ensure!(
@@ -107,7 +107,7 @@ impl Options {
         if self.datagram { PortSpace::UDP } else { PortSpace::TCP }
     }
 
-    fn address(&self, resolver: &Resolver, host: &str, port: &str) -> Result<(SockAddr, Source)> {
+    fn address(&self, resolver: &'static Resolver, host: &str, port: &str) -> Result<(SockAddr, Source)> {
         let port = port_or_service(port)?;
         let is_gid = self.gid || host.parse().is_ok_and(|ip: Ipv6Addr| ip.is_unicast_link_local());
         ensure!(!is_gid || host.parse::<Ipv6Addr>().is_ok(), "{host:?} is not a GID, such as fe80::2:c903:0:1");
@@ -116,7 +116,7 @@ impl Options {
         let hints = Hints { given: true, flags, family, qp_type, port_space: self.space(), ..Hints::default() };
         let (node, service) = (CString::new(host)?, CString::new(port)?);
         let request = Request { node: Some(&node), service: Some(&service), hints };
-        let (name, named_by) = addrinfo::name(resolver, &request).map_err(|error| anyhow!("{error}"))?;
+        let (name, named_by) = resolver.getaddrinfo().name(&request).map_err(|error| anyhow!("{error}"))?;
         let address = match name.address.gid().zip(self.pkey) {
             Some((gid, pkey)) => SockAddr::ib(gid, PKey::new(pkey)).with_port_in(self.space(), name.address.port()),
             None => name.address,

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use drivers::clock;
 use drivers::kernel_queries::GoBetween;
 use engine::Need;
-use resolver::{Failure, Found, Resolver, Source, Ticket, lookups};
+use resolver::{Failure, Found, Progress, Resolver, Source};
 use serde_json::{Value, json};
 use tables::counters::Counter;
 use wire::{PathRecord, SockAddr, Target};
@@ -93,8 +93,8 @@ impl Query {
         });
 
         let probes = || resolver.counters().total(Counter::Probes);
-        let (probes_before, ticket) = (probes(), look_up(resolver, &target, Need::Hint));
-        let (ended_at, located) = (clock::now(), ticket.located());
+        let (probes_before, progress) = (probes(), look_up(resolver, &target, Need::Hint));
+        let (ended_at, located) = (clock::now(), progress.located());
         if let Some(located) = located {
             let (ends, from) = (located.location.ends, located.location.source.ip());
             let rails = ipoib::interfaces();
@@ -114,7 +114,7 @@ impl Query {
                 took: located.at.since(named_at),
             });
         }
-        let (found, located) = (outcome(&ticket, &target, host)?, located.ok_or_else(|| anyhow!("it has no GID"))?);
+        let (found, located) = (outcome(&progress, &target, host)?, located.ok_or_else(|| anyhow!("it has no GID"))?);
         let (text, json, took) = (path_text(&found.record), path_json(&found.record), ended_at.since(located.at));
         report.steps.push(Step { name: "path", text, json, source: answerer(found.source), took });
 
@@ -134,19 +134,19 @@ impl Query {
     }
 }
 
-fn look_up(resolver: &'static Resolver, target: &Target, need: Need) -> Arc<Ticket> {
-    let ticket = lookups::start(resolver, target, need);
-    lookups::wait_until(resolver, clock::now() + TIMEOUT, || ticket.outcome().is_some());
-    ticket
+fn look_up(resolver: &'static Resolver, target: &Target, need: Need) -> Arc<Progress> {
+    let progress = resolver.lookups().start(target, need);
+    resolver.lookups().wait_until(clock::now() + TIMEOUT, || progress.outcome().is_some());
+    progress
 }
 
-fn outcome(ticket: &Ticket, target: &Target, host: &str) -> Result<Found> {
-    let failure = match ticket.outcome() {
+fn outcome(progress: &Progress, target: &Target, host: &str) -> Result<Found> {
+    let failure = match progress.outcome() {
         Some(Ok(found)) => return Ok(*found),
         Some(Err(failure)) => failure,
         None => bail!("no answer within {}", time(TIMEOUT)),
     };
-    let refused = ticket.located().filter(|_| matches!(failure, Failure::NoPath));
+    let refused = progress.located().filter(|_| matches!(failure, Failure::NoPath));
     bail!(refused.and_then(|located| why_no_path(located.location.ends)).unwrap_or_else(|| {
         let diagnosis = Diagnosis::new();
         diagnosis.explain(target, failure, || diagnosis.ipoib_name_of(peer::split(host).0))

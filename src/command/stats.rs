@@ -80,12 +80,12 @@ fn measure(tables: &Tables, all: &[(Owner, &PathTable)]) -> Vec<Metric> {
         let samples = all.iter().filter_map(|&(owner, table)| Some(Sample { owner, port: None, value: value(table)? }));
         Metric { name, meaning, is_counter, samples: samples.collect() }
     };
-    let of_ports = |name, meaning, value: &dyn Fn(tables::Board) -> Value| {
-        let boards = all.iter().flat_map(|&(owner, table)| {
-            ports.iter().filter_map(move |(gid, port)| Some((owner, port, table.existing_board(*gid)?)))
+    let of_ports = |name, meaning, value: &dyn Fn(tables::PortTraffic) -> Value| {
+        let traffic = all.iter().flat_map(|&(owner, table)| {
+            ports.iter().filter_map(move |(gid, port)| Some((owner, port, table.existing_traffic(*gid)?)))
         });
         let samples =
-            boards.map(|(owner, port, board)| Sample { owner, port: Some(port.to_string()), value: value(board) });
+            traffic.map(|(owner, port, traffic)| Sample { owner, port: Some(port.to_string()), value: value(traffic) });
         Metric { name, meaning, is_counter: false, samples: samples.collect() }
     };
     let counters = Counter::ALL.iter().map(|&counter| {
@@ -99,17 +99,18 @@ fn measure(tables: &Tables, all: &[(Owner, &PathTable)]) -> Vec<Metric> {
         Some(now.since(tables.live_paths(table).map(|path| path.asked_at).min()?).as_secs_f64().into())
     };
     // A process that was killed leaves its last backlog behind.
-    let backlog = |board: tables::Board| if board.queries().is_attended(now) { board.pace(now).backlog } else { 0 };
+    let backlog =
+        |traffic: tables::PortTraffic| if traffic.queries().is_in_use(now) { traffic.timing(now).backlog } else { 0 };
     counters
         .chain([
             of_tables("paths", "Paths cached now", false, &|table| Some(tables.live_paths(table).count().into())),
             of_tables("table_fill_ratio", "Paths cached, as a share of the subnet's ports", false, &fill),
             of_tables("table_age_seconds", "Time since the SA gave the oldest path in use", false, &age),
-            of_ports("sa_reply_seconds", "The SA's recent reply time", &|board| {
-                board.pace(now).recent.as_secs_f64().into()
+            of_ports("sa_reply_seconds", "The SA's recent reply time", &|traffic| {
+                traffic.timing(now).recent.as_secs_f64().into()
             }),
-            of_ports("window", "Queries that may be in flight", &|board| board.pace(now).window.into()),
-            of_ports("backlog", "Paths that wait their turn to be asked for", &|board| backlog(board).into()),
+            of_ports("window", "Queries that may be in flight", &|traffic| traffic.timing(now).window.into()),
+            of_ports("backlog", "Paths that wait their turn to be asked for", &|traffic| backlog(traffic).into()),
         ])
         .collect()
 }

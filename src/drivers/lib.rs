@@ -1,7 +1,6 @@
 //! All I/O: the kernel's interfaces, rdma-core's libraries, ibacm and files. Nothing here decides.
 
 pub mod clock;
-pub mod couriers;
 pub mod hosts_file;
 pub mod ibacm;
 pub mod kernel_queries;
@@ -12,6 +11,7 @@ pub mod logging;
 mod netlink_filter;
 pub mod nldev;
 pub mod port;
+pub mod private_ids;
 pub mod rtnetlink;
 pub mod sa_session;
 pub mod service_socket;

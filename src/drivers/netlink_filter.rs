@@ -117,3 +117,77 @@ pub fn program(stems: &BTreeSet<u32>) -> Code {
     ]
     .concat()
 }
+
+/// The kernel runs the filter here, on a pair of local sockets.
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixDatagram;
+
+    use libc::{
+        RTM_DELNEIGH, RTM_DELROUTE, RTM_GETNEIGH, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE,
+    };
+
+    use super::*;
+    use crate::nldev::message;
+    use crate::sys::descriptor::attach_filter;
+
+    fn passes_with(stems: &BTreeSet<u32>, message: &[u8]) -> bool {
+        let (sender, receiver) = UnixDatagram::pair().unwrap();
+        attach_filter(receiver.as_fd(), &program(stems)).unwrap();
+        receiver.set_nonblocking(true).unwrap();
+        sender.send(message).unwrap();
+        receiver.recv(&mut [0; 256]).is_ok()
+    }
+
+    fn passes(message: &[u8]) -> bool {
+        passes_with(&["198.18.0.5", "fd00:1::5"].map(|ip| stem(ip.parse().unwrap())).into(), message)
+    }
+
+    /// A message about a prefix, whose fixed part begins with the family and the prefix's length.
+    fn about(kind: u16, prefix: &str, more: &[(u16, &[u8])]) -> Vec<u8> {
+        let (ip, length) = prefix.split_once('/').unwrap();
+        let (family, address) = match ip.parse().unwrap() {
+            IpAddr::V4(ip) => (libc::AF_INET, ip.octets().to_vec()),
+            IpAddr::V6(ip) => (libc::AF_INET6, ip.octets().to_vec()),
+        };
+        let mut fixed = vec![0; if kind == RTM_NEWADDR { 8 } else { 12 }];
+        (fixed[0], fixed[1]) = (family as u8, length.parse().unwrap());
+        message(kind, 0, 0, &fixed, &[&[(ADDRESS as u16, &address[..])], more].concat())
+    }
+
+    #[test]
+    fn an_address_or_route_passes_only_if_it_may_cover_one_of_ours() {
+        for kind in [RTM_NEWADDR, RTM_NEWROUTE, RTM_DELROUTE] {
+            for ours in ["198.18.0.5/32", "198.18.7.0/24", "198.0.0.0/8", "0.0.0.0/0", "fd00:1::/64", "fc00::/7"] {
+                assert!(passes(&about(kind, ours, &[])), "{ours}");
+            }
+            for other in ["198.19.0.5/32", "10.0.0.0/8", "fd00:2::/64", "2001::/16"] {
+                assert!(!passes(&about(kind, other, &[])), "{other}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_neighbour_passes_only_if_it_is_ipoibs_or_has_no_address() {
+        let neighbour = |kind, ip, address: &[u8]| passes(&about(kind, ip, &[(libc::NDA_LLADDR, address)]));
+        assert!(neighbour(RTM_NEWNEIGH, "198.18.0.5/0", &[1; 20]) && passes(&about(RTM_DELNEIGH, "198.18.0.5/0", &[])));
+        assert!(!neighbour(RTM_NEWNEIGH, "198.18.0.5/0", &[1; 6]) && !neighbour(RTM_NEWNEIGH, "10.0.0.5/0", &[1; 20]));
+        assert!(!passes(&about(RTM_GETNEIGH, "198.18.0.5/0", &[])));
+    }
+
+    #[test]
+    fn only_ipoib_links_pass_and_every_rule_does() {
+        let link = |kind: u16| {
+            passes(&message(RTM_NEWLINK, 0, 0, &[&[0, 0], &kind.to_ne_bytes()[..], &[0; 12]].concat(), &[]))
+        };
+        assert!(link(libc::ARPHRD_INFINIBAND) && !link(libc::ARPHRD_ETHER));
+        assert!(passes(&about(RTM_NEWRULE, "10.0.0.0/8", &[])));
+    }
+
+    #[test]
+    fn every_address_passes_once_there_are_too_many_to_list() {
+        let passes = |count| passes_with(&(0..count as u32).collect(), &about(RTM_NEWADDR, "10.0.0.1/32", &[]));
+        assert_eq!([passes(MOST_STEMS), passes(MOST_STEMS + 1)], [false, true]);
+    }
+}

@@ -1,4 +1,4 @@
-//! Carries out the engine's errands on rdma_cm ids of our own, which needs no privilege.
+//! Carries out the engine's transactions on rdma_cm ids of our own, which needs no privistagee.
 //!
 //! A query is the kernel's, exactly as it would send it for the application. A probe is a datagram
 //! connection request for port 0, where nothing can listen. The peer's kernel refuses it at once.
@@ -8,20 +8,19 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use engine::{ErrandId, Outcome};
+use engine::{Outcome, TransactionId};
 use rustix::io::Errno;
-use tables::Term;
-use wire::{CheckedPath, Endpoints, PortSpace, SockAddr, Target, acm, cm_event};
+use tables::Lifetime;
+use wire::{CheckedPath, Endpoints, PortSpace, SockAddr, Target, cm_event};
 
-use crate::ibacm::Question;
 use crate::ucma::{Channel, KernelEvent, KernelId};
 
 /// The address was resolved a moment ago. If its neighbour has gone since, the caller's own id does better.
 const ADDRESS_TIMEOUT: Duration = Duration::from_millis(250);
-/// The kernel resends after a tenth of this, by when the engine has cancelled the errand.
+/// The kernel resends no sooner than a tenth of this, by when the engine has cancelled the transaction.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(200);
 
-enum Leg {
+enum Stage {
     /// With the ends that the address must lead to.
     BeforeQuery(Endpoints),
     Query,
@@ -30,19 +29,20 @@ enum Leg {
 }
 
 #[derive(Default)]
-pub struct Couriers {
+pub struct PrivateIds {
     /// The kernel lets only those use it who have the credentials that it was opened with.
     channel: Option<Channel>,
-    trips: BTreeMap<u32, (ErrandId, KernelId, Leg)>,
-    questions: Vec<(ErrandId, Question)>,
-    outcomes: Vec<(ErrandId, Outcome)>,
+    /// By handle.
+    ids: BTreeMap<u32, (TransactionId, KernelId, Stage)>,
+    outcomes: Vec<(TransactionId, Outcome)>,
 }
 
-impl Couriers {
+impl PrivateIds {
     /// Whatever was on the old channel is abandoned.
     pub fn open_channel(&mut self) {
-        self.outcomes
-            .extend(std::mem::take(&mut self.trips).into_values().map(|(errand, ..)| (errand, Outcome::Abandoned)));
+        self.outcomes.extend(
+            std::mem::take(&mut self.ids).into_values().map(|(transaction, ..)| (transaction, Outcome::Abandoned)),
+        );
         self.channel = None;
         self.channel = Channel::open().ok();
     }
@@ -51,68 +51,60 @@ impl Couriers {
         self.channel.as_ref().is_some_and(Channel::is_usable)
     }
 
-    /// An id for a caller's own use. [`Couriers::poll`] hands back its events.
+    /// An id for a caller's own use. [`PrivateIds::poll`] hands back its events.
     pub fn create_id(&self, space: PortSpace) -> io::Result<KernelId> {
         self.channel.as_ref().ok_or(Errno::NOENT)?.create_id(space)
     }
 
-    pub fn fds(&self) -> impl Iterator<Item = RawFd> {
-        let channel = self.channel.iter().map(|channel| channel.descriptor().number());
-        channel.chain(self.questions.iter().map(|(_, question)| question.fd()))
+    /// The same, and it has begun to resolve the target's address.
+    pub fn resolve_address(&self, target: &Target, space: PortSpace, timeout: Duration) -> io::Result<KernelId> {
+        let id = self.create_id(space)?;
+        id.resolve(target, timeout).inspect_err(|_| id.destroy())?;
+        Ok(id)
     }
 
-    pub fn take_outcomes(&mut self) -> Vec<(ErrandId, Outcome)> {
+    pub fn fd(&self) -> Option<RawFd> {
+        self.channel.as_ref().map(|channel| channel.descriptor().number())
+    }
+
+    pub fn take_outcomes(&mut self) -> Vec<(TransactionId, Outcome)> {
         std::mem::take(&mut self.outcomes)
     }
 
-    pub fn ask(&mut self, errand: ErrandId, ends: Endpoints, target: &Target) {
-        // Without rdma_cm, ibacm can still pass the query on.
-        if self.channel.is_none() {
-            return match Question::ask(&acm::query_sa(&target.query(ends, &target.source))) {
-                Ok(question) => self.questions.push((errand, question)),
-                Err(error) => self.outcomes.push((errand, not_sent(&error))),
-            };
-        }
-        let space = target.private_space();
-        self.start(errand, &Target::new(target.source, target.destination, space, target.tos), Leg::BeforeQuery(ends));
+    pub fn ask(&mut self, transaction: TransactionId, ends: Endpoints, target: &Target) {
+        self.start(transaction, target, target.private_space(), Stage::BeforeQuery(ends));
     }
 
-    pub fn probe(&mut self, errand: ErrandId, ends: Endpoints, path: CheckedPath) {
+    pub fn probe(&mut self, transaction: TransactionId, ends: Endpoints, path: CheckedPath) {
         let [source, destination] =
             [ends.sgid, ends.dgid].map(|gid| SockAddr::ib(gid, ends.pkey).with_port_in(PortSpace::UDP, 0));
-        self.start(errand, &Target::new(source, destination, PortSpace::UDP, 0), Leg::BeforeProbe(path.with_grh()));
+        self.start(
+            transaction,
+            &Target::new(source, destination, PortSpace::UDP, 0),
+            PortSpace::UDP,
+            Stage::BeforeProbe(path.with_grh()),
+        );
     }
 
     /// Destroying an id cancels its packet.
-    pub fn cancel(&mut self, errand: ErrandId) {
+    pub fn cancel(&mut self, transaction: TransactionId) {
         // The host may have closed the channel, and its number may be a file's by now.
         let is_open = || self.channel.as_ref().is_some_and(|channel| channel.descriptor().get().is_ok());
-        self.trips
-            .extract_if(.., |_, trip| trip.0 == errand)
-            .filter(|_| is_open())
-            .for_each(|(_, (_, id, _))| id.destroy());
-        self.questions.retain(|question| question.0 != errand);
+        for (_, (_, id, _)) in self.ids.extract_if(.., |_, (carried, ..)| *carried == transaction) {
+            if is_open() {
+                id.destroy();
+            }
+        }
     }
 
-    /// Takes what has come, without waiting, and returns the events of ids that are not errands'. An
+    /// Takes what has come, without waiting, and returns the events of ids that are not transactions'. An
     /// error means that the channel was lost, and all its ids: the host closed it or changed its user.
     pub fn poll(&mut self) -> io::Result<Vec<KernelEvent>> {
-        self.questions.retain_mut(|(errand, question)| {
-            let outcome = match question.reply() {
-                Ok(None) => return true,
-                Ok(Some(reply)) => {
-                    acm::parse_resolved(reply).map_or(Outcome::NoPath, |reply| Outcome::Path(reply.record, Term::Short))
-                }
-                Err(error) => not_sent(&error),
-            };
-            self.outcomes.push((*errand, outcome));
-            false
-        });
         let mut others = Vec::new();
         loop {
             match self.channel.as_ref().map_or(Ok(None), Channel::next_event) {
                 Ok(None) => return Ok(others),
-                Ok(Some(event)) if self.trips.contains_key(&event.handle) => self.advance(&event),
+                Ok(Some(event)) if self.ids.contains_key(&event.handle) => self.advance(&event),
                 Ok(Some(event)) => others.push(event),
                 Err(error) => {
                     self.open_channel();
@@ -122,34 +114,34 @@ impl Couriers {
         }
     }
 
-    fn start(&mut self, errand: ErrandId, target: &Target, leg: Leg) {
-        let started = self
-            .create_id(target.space)
-            .and_then(|id| id.resolve(target, ADDRESS_TIMEOUT).map(|()| id).inspect_err(|_| id.destroy()));
-        match started {
-            Ok(id) => self.trips.extend([(id.handle, (errand, id, leg))]),
-            Err(error) => self.outcomes.push((errand, not_sent(&error))),
+    fn start(&mut self, transaction: TransactionId, target: &Target, space: PortSpace, stage: Stage) {
+        match self.resolve_address(target, space, ADDRESS_TIMEOUT) {
+            Ok(id) => drop(self.ids.insert(id.handle, (transaction, id, stage))),
+            Err(error) => self.outcomes.push((transaction, not_sent(&error))),
         }
     }
 
     fn advance(&mut self, event: &KernelEvent) {
-        let Some((errand, id, leg)) = self.trips.remove(&event.handle) else { return };
+        let Some((transaction, id, stage)) = self.ids.remove(&event.handle) else { return };
         let sent = |result: io::Result<()>, next| result.map(|()| (Outcome::Left, Some(next)));
-        let step = match (leg, event.kind) {
-            (Leg::BeforeQuery(ends), cm_event::ADDR_RESOLVED) => match id.endpoints() {
-                Ok(found) if found == ends => sent(id.resolve_route(ROUTE_TIMEOUT), Leg::Query),
+        let step = match (stage, event.kind) {
+            (Stage::BeforeQuery(ends), cm_event::ADDR_RESOLVED) => match id.endpoints() {
+                Ok(found) if found == ends => sent(id.resolve_route(ROUTE_TIMEOUT), Stage::Query),
                 other => other.and(Err(Errno::STALE.into())),
             },
-            (Leg::Query, cm_event::ROUTE_RESOLVED) => id.path().map(|path| (Outcome::Path(path, Term::Short), None)),
-            (Leg::Query, cm_event::ROUTE_ERROR) => Ok((outcome_of_route_error(event.status), None)),
-            (Leg::BeforeProbe(path), cm_event::ADDR_RESOLVED) => {
-                sent(id.set_path(&path).and_then(|()| id.connect()), Leg::Probe)
+            (Stage::Query, cm_event::ROUTE_RESOLVED) => {
+                id.path().map(|path| (Outcome::Path(path, Lifetime::Ttl), None))
             }
-            (Leg::Probe, cm_event::ROUTE_RESOLVED) => {
-                return self.trips.extend([(id.handle, (errand, id, Leg::Probe))]);
+            (Stage::Query, cm_event::ROUTE_ERROR) => Ok((Outcome::of_route_error(event.status), None)),
+            (Stage::BeforeProbe(path), cm_event::ADDR_RESOLVED) => {
+                sent(id.set_path(&path).and_then(|()| id.connect()), Stage::Probe)
+            }
+            (Stage::Probe, cm_event::ROUTE_RESOLVED) => {
+                self.ids.insert(id.handle, (transaction, id, Stage::Probe));
+                return;
             }
             // A negative status is our own kernel's.
-            (Leg::Probe, cm_event::UNREACHABLE | cm_event::ESTABLISHED) if event.status >= 0 => {
+            (Stage::Probe, cm_event::UNREACHABLE | cm_event::ESTABLISHED) if event.status >= 0 => {
                 Ok((Outcome::Confirmed, None))
             }
             _ => Err(event.error()),
@@ -159,17 +151,12 @@ impl Couriers {
             io::ErrorKind::WouldBlock => (Outcome::Lost, None),
             _ => (not_sent(&error), None),
         });
-        self.outcomes.push((errand, outcome));
+        self.outcomes.push((transaction, outcome));
         match next {
-            Some(leg) => self.trips.extend([(id.handle, (errand, id, leg))]),
+            Some(stage) => drop(self.ids.insert(id.handle, (transaction, id, stage))),
             None => id.destroy(),
         }
     }
-}
-
-/// The kernel reports every refusal by the SA as `EINVAL`.
-pub fn outcome_of_route_error(status: i32) -> Outcome {
-    if status == -libc::EINVAL { Outcome::NoPath } else { Outcome::Lost }
 }
 
 fn not_sent(error: &io::Error) -> Outcome {

@@ -5,6 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, RawFd};
 
+use engine::addresses::NetworkChange;
 use netlink_packet_core::{
     NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkBuffer, NlasIterator, Parseable, parse_ip,
 };
@@ -17,16 +18,6 @@ use crate::sys::descriptor::{Descriptor, attach_filter};
 use crate::{netlink_filter, nldev};
 use wire::{Gid, SockAddr};
 use zerocopy::{FromBytes, IntoBytes};
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Change {
-    /// What the neighbour table now says of an address: an IPoIB port's GID, or nothing usable.
-    Neighbour(IpAddr, Option<Gid>),
-    /// A route or a local address changed, which concerns these addresses.
-    Prefix(IpAddr, u8),
-    /// An IPoIB link, a rule or a default route changed, or messages were lost.
-    Anything,
-}
 
 /// Hears only of what may concern the addresses that it has been told to watch.
 pub struct Monitor {
@@ -67,13 +58,13 @@ impl Monitor {
     }
 
     /// Reports what is queued, without waiting. An error means that no more will come.
-    pub fn drain(&self, mut report: impl FnMut(Change)) -> io::Result<()> {
+    pub fn drain(&self, mut report: impl FnMut(NetworkChange)) -> io::Result<()> {
         // One that does not fit counts as a change of anything.
         let mut message = [0; 1024];
         loop {
             match net::recv(self.socket.get()?, &mut message, RecvFlags::empty()) {
                 Ok((length, _)) => parse(&message[..length]).into_iter().for_each(&mut report),
-                Err(Errno::NOBUFS) => report(Change::Anything),
+                Err(Errno::NOBUFS) => report(NetworkChange::Anything),
                 Err(Errno::AGAIN) => return Ok(()),
                 Err(error) => return Err(error.into()),
             }
@@ -81,27 +72,26 @@ impl Monitor {
     }
 }
 
-pub fn parse(message: &[u8]) -> Option<Change> {
-    let Ok(buffer) = NetlinkBuffer::new_checked(message) else { return Some(Change::Anything) };
+pub fn parse(message: &[u8]) -> Option<NetworkChange> {
+    let Ok(buffer) = NetlinkBuffer::new_checked(message) else { return Some(NetworkChange::Anything) };
     let (kind, payload) = (buffer.message_type(), buffer.payload());
     match kind {
-        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
-            NeighbourMessage::parse(payload).map_or(Some(Change::Anything), |message| of_neighbour(kind, message))
-        }
-        libc::RTM_NEWADDR | libc::RTM_DELADDR => Some(of_prefix(payload, 8).unwrap_or(Change::Anything)),
-        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => Some(of_prefix(payload, 12).unwrap_or(Change::Anything)),
-        _ => Some(Change::Anything),
+        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => NeighbourMessage::parse(payload)
+            .map_or(Some(NetworkChange::Anything), |message| of_neighbour(kind, message)),
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => Some(of_prefix(payload, 8).unwrap_or(NetworkChange::Anything)),
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => Some(of_prefix(payload, 12).unwrap_or(NetworkChange::Anything)),
+        _ => Some(NetworkChange::Anything),
     }
 }
 
 /// Addresses and routes both have the prefix's length second in their fixed part, and its address as attribute 1.
-fn of_prefix(payload: &[u8], fixed: usize) -> Option<Change> {
+fn of_prefix(payload: &[u8], fixed: usize) -> Option<NetworkChange> {
     let attribute =
         NlasIterator::new(payload.get(fixed..)?).map_while(Result::ok).find(|attribute| attribute.kind() == 1)?;
-    Some(Change::Prefix(parse_ip(attribute.value()).ok()?, payload[1]))
+    Some(NetworkChange::Prefix(parse_ip(attribute.value()).ok()?, payload[1]))
 }
 
-fn of_neighbour(kind: u16, neighbour: NeighbourMessage) -> Option<Change> {
+fn of_neighbour(kind: u16, neighbour: NeighbourMessage) -> Option<NetworkChange> {
     let (mut ip, mut gid) = (None, None);
     for attribute in neighbour.attributes {
         match attribute {
@@ -112,7 +102,7 @@ fn of_neighbour(kind: u16, neighbour: NeighbourMessage) -> Option<Change> {
             _ => {}
         }
     }
-    Some(Change::Neighbour(ip?, gid.filter(|_| kind == libc::RTM_NEWNEIGH).map(Gid)))
+    Some(NetworkChange::Neighbour(ip?, gid.filter(|_| kind == libc::RTM_NEWNEIGH).map(Gid)))
 }
 
 /// The source address that the routing table picks for `destination`. No packet is sent.

@@ -4,9 +4,9 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
-use std::time::Duration;
 use std::{io, mem};
 
+use engine::port_events::{Effect, effect_of};
 use once_cell::race::OnceBox;
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
@@ -15,10 +15,6 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use crate::sys::descriptor::{Descriptor, Mark, check_headroom};
 use crate::sys::fork;
 use crate::sys::library::{Library, functions};
-
-/// A port hears of a change while the SM is still applying it, so the SA may give old answers for
-/// a moment. Whoever drops paths on an event does so again after this long.
-pub const SETTLE: Duration = Duration::from_millis(500);
 
 /// Where `struct ibv_port_attr` keeps its flags.
 const PORT_FLAGS_OFFSET: usize = 47;
@@ -199,18 +195,17 @@ impl PortEvents {
     /// The next port that went up or down or got a new LID, GID, pkey table or SM. An error means
     /// that no more events will come.
     pub fn next_changed_port(&self) -> io::Result<Option<u8>> {
-        const DEVICE_FATAL: u32 = 8;
         loop {
             let mut event = AsyncEvent::new_zeroed();
             match rustix::io::read(self.events().get()?, event.as_mut_bytes()) {
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(error.into()),
-                Ok(length) if length < size_of::<AsyncEvent>() || event.kind == DEVICE_FATAL => {
-                    return Err(Errno::NODEV.into());
-                }
-                // 17 is CLIENT_REREGISTER, the only sign of an SM restart that mlx4 and mlx5 give.
-                Ok(_) if matches!(event.kind, 9..=13 | 17 | 18) => return Ok(Some(event.port as u8)),
-                Ok(_) => {}
+                Ok(length) if length < size_of::<AsyncEvent>() => return Err(Errno::NODEV.into()),
+                Ok(_) => match effect_of(event.kind) {
+                    Effect::None => {}
+                    Effect::PortChanged => return Ok(Some(event.port as u8)),
+                    Effect::DeviceLost => return Err(Errno::NODEV.into()),
+                },
             }
         }
     }

@@ -1,6 +1,7 @@
 //! What the end of a connection attempt says about its path.
 
-use wire::cm_event;
+use tables::{PathTable, Sighting};
+use wire::{Endpoints, Moment, PathRecord, cm_event};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lesson {
@@ -8,6 +9,20 @@ pub enum Lesson {
     Confirmed,
     /// The path, or the address that led to it, may be wrong.
     Blamed,
+}
+
+impl Lesson {
+    /// Notes it in the user's table. The event may have been fetched long after it came, so the peer counts as
+    /// seen when the connection `began`.
+    pub fn note(self, table: &PathTable, ends: &Endpoints, path: Option<&PathRecord>, began: Moment, now: Moment) {
+        match (self, path) {
+            (Self::Confirmed, Some(path)) => {
+                table.note_sighting(ends, path, Sighting { at: began, is_there: true }, now)
+            }
+            (Self::Confirmed, None) => {}
+            (Self::Blamed, _) => table.note_peer_change(ends.dgid, now),
+        }
+    }
 }
 
 /// `status` is the event's: for a reject, the CM's reason.
@@ -36,6 +51,17 @@ pub fn lesson_of(event: u32, status: i32, is_datagram: bool) -> Option<Lesson> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fixtures::{Host, SECOND, START, key, record};
+
+    #[test]
+    fn a_confirmation_is_a_sighting_from_its_start_and_blame_voids_the_peer() {
+        let (table, ends, now) = (Host::library().own, key(9).ends, START + 5 * SECOND);
+        Lesson::Confirmed.note(&table, &ends, Some(&record(9)), START, now);
+        assert!(table.sighting(&ends, &record(9), now).is_some_and(|seen| seen.is_there && seen.at <= START));
+        assert_eq!(table.changed_at(&ends), Moment::PAST);
+        Lesson::Blamed.note(&table, &ends, None, START, now);
+        assert_eq!(table.changed_at(&ends), now);
+    }
 
     #[test]
     fn only_reasons_that_blame_the_path_void_it() {

@@ -1,27 +1,30 @@
-//! Whether a path may be used. [`Evidence::judge`] is the only place that says so.
+//! Whether a cached path may be used. [`Evidence::judge`] is the only place that says so.
 
 use std::time::Duration;
 
-use tables::{Entry, Kind, PathTable, Sighting, Term, Vouch};
+use tables::counters::Counter;
+use tables::{Entry, Heartbeat, Kind, Lifetime, Origin, PathTable, Sighting};
 use wire::{CheckedPath, Moment, PathKey, PathRecord};
 
 /// How long a sighting of a peer serves connections.
-pub const SIGHTING_LIFE: Duration = Duration::from_secs(1);
+pub const SIGHTING_LIFETIME: Duration = Duration::from_secs(1);
 
+/// The settings that verdicts depend on.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub ttl: Duration,
-    /// How long after its term a confirmed path may stand in for an SA that is silent or behind.
+    /// How long after its lifetime a confirmed path may stand in for an SA that is silent or behind.
     pub grace: Duration,
     pub qos_off: bool,
 }
 
+/// What a path is wanted for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     /// A route in a result of `rdma_getaddrinfo`. It is judged again if it comes back for a connection.
     Hint,
     Connection,
-    /// A connection that the SA has kept waiting.
+    /// A connection that the SA has kept waiting, which may take an expired path within `grace`.
     Overdue,
 }
 
@@ -30,10 +33,19 @@ pub struct Usable {
     pub record: CheckedPath,
     /// `None` if it comes straight from the SA's reply.
     pub table: Option<Kind>,
-    pub asked_at: Moment,
+    /// When the peer was last known to be at this LID.
     pub seen_at: Moment,
-    /// Until when the SA stands behind it.
+    /// When its lifetime ends.
     pub expires: Moment,
+}
+
+impl Usable {
+    /// What a hit on this path adds one to, for a process that writes a table of the kind `own`.
+    #[inline(always)]
+    pub fn hit_counters(&self, own: Kind) -> impl Iterator<Item = Counter> + use<> {
+        let is_from_service = own == Kind::User && self.table == Some(Kind::System);
+        [Counter::RouteHits].into_iter().chain(is_from_service.then_some(Counter::ServiceTableHits))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,46 +75,44 @@ pub struct Evidence<'a> {
 struct Candidate {
     entry: Entry,
     table: Kind,
-    stands_until: Moment,
-    /// The earliest sighting that will do for a hint.
-    hint_horizon: Moment,
-    /// When the table's writer stops vouching for it.
-    vouched_until: Moment,
+    expires: Moment,
+    /// A hint needs a sighting from after this.
+    hint_needs_sighting_after: Moment,
+    /// When the service's last heartbeat runs out. `NEVER` for an entry of our own table.
+    heartbeat_ends: Moment,
 }
 
 impl Evidence<'_> {
-    /// Judges for a caller who has waited `since` then. What was good enough when it asked, or has
+    /// Judges for a caller who has waited `since` then. A path that was good enough when it asked, or has
     /// become so, stays good for it unless it is voided.
     #[inline(always)]
     pub fn judge(&self, key: &PathKey, need: Need, since: Moment, now: Moment) -> Verdict {
-        let Some(Candidate { entry, table, stands_until, hint_horizon, vouched_until }) =
-            self.candidate(key, since, now)
-        else {
-            return Verdict::Ask;
+        let Some(found) = self.candidate(key, since, now) else { return Verdict::Ask };
+        let Some(record) = found.entry.record else {
+            return if found.entry.asked_at >= since { Verdict::Refused } else { Verdict::Ask };
         };
-        let Some(record) = entry.record else {
-            return if entry.asked_at >= since { Verdict::Refused } else { Verdict::Ask };
-        };
-        if since >= stands_until && !(need == Need::Overdue && now < stands_until + self.rules.grace) {
+        let is_within_grace = need == Need::Overdue && now < found.expires + self.rules.grace;
+        if since >= found.expires && !is_within_grace {
             return Verdict::Ask;
         }
-        let (recently, last) = (since - SIGHTING_LIFE, self.last_sighting(key, &record, entry.asked_at, now));
-        match last {
-            Sighting { is_there: true, at } if at > if need == Need::Hint { hint_horizon } else { recently } => {
-                let expires = stands_until.min(vouched_until);
-                Verdict::Use(Usable { record, table: Some(table), asked_at: entry.asked_at, seen_at: at, expires })
+        let recently = since - SIGHTING_LIFETIME;
+        let needs_sighting_after = if need == Need::Hint { found.hint_needs_sighting_after } else { recently };
+        match self.last_sighting(key, &record, &found.entry, now) {
+            Some(Sighting { is_there: true, at }) if at > needs_sighting_after => {
+                let expires = found.expires.min(found.heartbeat_ends);
+                Verdict::Use(Usable { record, table: Some(found.table), seen_at: at, expires })
             }
-            // Silence proves nothing, so the SA decides.
-            Sighting { is_there: false, at } if at > recently => Verdict::Ask,
+            // The peer has just ignored a probe. That proves nothing, so the SA decides.
+            Some(Sighting { is_there: false, at }) if at > recently => Verdict::Ask,
             _ if key.attachment.may_probe() => Verdict::Probe(record),
             _ => Verdict::Ask,
         }
     }
 
-    /// The key under which this query's answer is shared. Where the service has seen QoS, it wins over `qos off`.
+    /// The key under which this query's answer is shared. Where the service has seen QoS, that overrules `qos off`.
     #[inline(always)]
     pub fn shared_key(&self, key: &PathKey) -> PathKey {
-        let is_general = self.rules.qos_off && !self.system.is_some_and(|system| system.vouch().has_seen_qos);
+        let is_general = self.rules.qos_off && !self.system.is_some_and(|system| system.heartbeat().has_seen_qos);
         if is_general { key.without_qos() } else { *key }
     }
 
@@ -115,85 +125,295 @@ impl Evidence<'_> {
 
     /// The service's table, if the service is running and keeping up.
     pub fn live_service(&self, now: Moment) -> Option<&PathTable> {
-        /// It checks in four times a second.
-        const SILENCE: Duration = Duration::from_secs(1);
-        self.system.filter(|system| now < system.vouch().until.min(system.vouch().checked_at + SILENCE))
+        self.system.filter(|system| system.heartbeat().is_live(now))
     }
 
-    /// The SA's reply counts as a sighting.
+    /// When the lifetime of our own table's entry ends. `None` if there is none, or it is void.
+    pub fn own_entry_expires(&self, key: &PathKey) -> Option<Moment> {
+        self.own_candidate(key).map(|found| found.expires)
+    }
+
+    /// The latest word of whether the peer is at this path's LID. Having stored an entry is no such word,
+    /// unless the entry is the SA's reply.
     #[inline(always)]
-    pub(crate) fn last_sighting(&self, key: &PathKey, record: &PathRecord, asked_at: Moment, now: Moment) -> Sighting {
-        let reply = Sighting { at: asked_at, is_there: true };
-        let own = self.own.sighting(&key.ends, record, now).map_or(reply, |own| own.max(reply));
-        self.system.and_then(|system| system.sighting(&key.ends, record, now)).map_or(own, |served| served.max(own))
+    pub(crate) fn last_sighting(
+        &self,
+        key: &PathKey,
+        path: &PathRecord,
+        entry: &Entry,
+        now: Moment,
+    ) -> Option<Sighting> {
+        let by_sa = (entry.origin == Origin::Sa).then_some(Sighting { at: entry.asked_at, is_there: true });
+        let by_us = self.own.sighting(&key.ends, path, now);
+        let by_service = self.system.and_then(|system| system.sighting(&key.ends, path, now));
+        by_sa.max(by_us).max(by_service)
     }
 
-    /// Of two entries, one that stands goes before one that does not, and then the later.
+    /// Of two entries, an unexpired one goes before an expired one, and then the later.
     #[inline(always)]
     fn candidate(&self, key: &PathKey, since: Moment, now: Moment) -> Option<Candidate> {
         let own = self.own_candidate(key);
         let Some(system) = self.system else { return own };
-        let rank = |candidate: &Candidate| (since < candidate.stands_until, candidate.entry.asked_at);
-        own.into_iter().chain(self.served(system, key, now)).max_by_key(rank)
+        let rank = |candidate: &Candidate| (since < candidate.expires, candidate.entry.asked_at);
+        own.into_iter().chain(self.services_candidate(system, key, now)).max_by_key(rank)
     }
 
     #[inline(always)]
     fn own_candidate(&self, key: &PathKey) -> Option<Candidate> {
         if self.own.kind == Kind::System {
-            return kept(self.own, key, self.own.vouch());
+            return system_candidate(self.own, key, self.own.heartbeat());
         }
         let entry = self.own.get(key).filter(|entry| entry.asked_at > self.voided_at(key))?;
-        let stands_until = entry.asked_at + self.rules.ttl;
         Some(Candidate {
             entry,
             table: Kind::User,
-            stands_until,
-            hint_horizon: Moment::PAST,
-            vouched_until: Moment::NEVER,
+            expires: entry.asked_at + self.rules.ttl,
+            hint_needs_sighting_after: Moment::PAST,
+            heartbeat_ends: Moment::NEVER,
         })
     }
 
-    /// The service hears the same port events and acts on them, so its entries stand once it has
-    /// checked in after ours. It stores a general key only where QoS is off.
+    /// The service hears the same port events as we do, so its entries are good again once it has had a
+    /// heartbeat after our last event. It stores a key without a service ID only where QoS is off.
     #[inline(never)]
-    fn served(&self, system: &PathTable, key: &PathKey, now: Moment) -> Option<Candidate> {
-        let (vouch, key) = (system.vouch(), key.without_sm());
-        let vouched_until = vouch.until.min(vouch.checked_at + self.rules.ttl);
-        if vouch.checked_at <= self.ports_changed || now >= vouched_until {
+    fn services_candidate(&self, system: &PathTable, key: &PathKey, now: Moment) -> Option<Candidate> {
+        let (heartbeat, key) = (system.heartbeat(), key.without_sm());
+        let heartbeat_ends = heartbeat.until.min(heartbeat.checked_at + self.rules.ttl);
+        if heartbeat.checked_at <= self.ports_changed || now >= heartbeat_ends {
             return None;
         }
         let found = [key.without_qos(), key]
             .iter()
-            .filter_map(|key| kept(system, key, vouch))
+            .filter_map(|key| system_candidate(system, key, heartbeat))
             .max_by_key(|found| found.entry.asked_at)?;
-        (found.entry.asked_at > self.own.peer_changed_at(&key.ends)).then_some(Candidate { vouched_until, ..found })
-    }
-
-    /// Until when the SA stands behind our own table's entry. `None` if there is none, or it is void.
-    pub fn own_entry_expires(&self, key: &PathKey) -> Option<Moment> {
-        self.own_candidate(key).map(|found| found.stands_until)
+        (found.entry.asked_at > self.own.peer_changed_at(&key.ends)).then_some(Candidate { heartbeat_ends, ..found })
     }
 }
 
-/// An entry of the system table, by the service's own rules.
+/// An entry of the system table, by the service's own settings.
 #[inline(never)]
-fn kept(system: &PathTable, key: &PathKey, vouch: Vouch) -> Option<Candidate> {
+fn system_candidate(system: &PathTable, key: &PathKey, heartbeat: Heartbeat) -> Option<Candidate> {
     let entry = system.get(key).filter(|entry| entry.asked_at > system.port_changed_at(&key.ends))?;
     let doubted_at = system.port_doubted_at(&key.ends);
-    let (backed_at, life, voided_at) = match entry.term {
-        // Longer terms are mended in place, which spares the peers that share a change time.
-        Term::Short => (entry.asked_at, vouch.ttl, doubted_at.max(system.peer_changed_at(&key.ends))),
-        Term::Long => (entry.asked_at, vouch.service_ttl, doubted_at),
-        Term::Lasting => (entry.asked_at.max(system.sampled_at(key)), vouch.service_ttl, doubted_at),
+    // Peers share their change times by hash. The service rewrites a longer-lived entry when its peer changes,
+    // so that such an entry need not be voided by a bystander.
+    let (counts_from, lifetime, voided_at) = match entry.lifetime {
+        Lifetime::Ttl => (entry.asked_at, heartbeat.ttl, doubted_at.max(system.peer_changed_at(&key.ends))),
+        Lifetime::ServiceTtl => (entry.asked_at, heartbeat.service_ttl, doubted_at),
+        Lifetime::WhileSamplesAgree => (entry.asked_at.max(system.sampled_at(key)), heartbeat.service_ttl, doubted_at),
     };
-    // A sample speaks for the way to a peer, and not for where it is.
-    let hint_horizon = if entry.term == Term::Lasting { doubted_at.max(vouch.checked_at - life) } else { Moment::PAST };
-    let stands_until = backed_at + life;
-    (backed_at > voided_at).then_some(Candidate {
+    // A sample renews a path's SL, MTU and rate, but says nothing of where this peer is.
+    let hint_needs_sighting_after = match entry.lifetime {
+        Lifetime::WhileSamplesAgree => doubted_at.max(heartbeat.checked_at - lifetime),
+        Lifetime::Ttl | Lifetime::ServiceTtl => Moment::PAST,
+    };
+    (counts_from > voided_at).then_some(Candidate {
         entry,
         table: Kind::System,
-        stands_until,
-        hint_horizon,
-        vouched_until: Moment::NEVER,
+        expires: counts_from + lifetime,
+        hint_needs_sighting_after,
+        heartbeat_ends: Moment::NEVER,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{Host, MS, SECOND, START, key, path, served_key};
+
+    fn kind(verdict: Verdict) -> &'static str {
+        match verdict {
+            Verdict::Use(_) => "use",
+            Verdict::Probe(_) => "probe",
+            Verdict::Refused => "refused",
+            Verdict::Ask => "ask",
+        }
+    }
+
+    /// The verdict on peer 9 for a caller who asks this long after the start.
+    fn after(host: &Host, need: Need, span: Duration) -> &'static str {
+        host.beat(START + span);
+        kind(host.evidence().judge(&key(9), need, START + span, START + span))
+    }
+
+    fn knowing_peer() -> Host {
+        let host = Host::library();
+        host.learn(9, START);
+        host
+    }
+
+    fn served(lifetime: Lifetime) -> Host {
+        let host = Host::library_with_service();
+        host.system().put(&served_key(9), Entry::from_sa(Some(path(9)), START, lifetime));
+        host
+    }
+
+    #[test]
+    fn an_unknown_path_is_asked_for() {
+        assert_eq!(after(&Host::library(), Need::Connection, MS), "ask");
+    }
+
+    #[test]
+    fn the_sas_reply_serves_for_a_second_and_then_needs_a_probe_until_its_ttl() {
+        let spans = [999 * MS, SECOND, 10 * SECOND - MS, 10 * SECOND];
+        assert_eq!(spans.map(|span| after(&knowing_peer(), Need::Connection, span)), ["use", "probe", "probe", "ask"]);
+    }
+
+    #[test]
+    fn a_hint_needs_no_probe() {
+        assert_eq!([9, 10].map(|n| after(&knowing_peer(), Need::Hint, n * SECOND)), ["use", "ask"]);
+    }
+
+    #[test]
+    fn an_entry_from_a_file_is_never_used_unprobed() {
+        let host = Host::library();
+        host.own.put(&key(9), Entry { origin: Origin::File, ..Entry::from_sa(Some(path(9)), START, Lifetime::Ttl) });
+        assert_eq!([Need::Hint, Need::Connection].map(|need| after(&host, need, MS)), ["probe", "probe"]);
+        host.sight(9, true, START + 2 * MS);
+        assert_eq!(after(&host, Need::Connection, 3 * MS), "use");
+    }
+
+    #[test]
+    fn a_sighting_serves_for_a_second() {
+        let host = knowing_peer();
+        host.sight(9, true, START + 5 * SECOND);
+        assert_eq!([5900, 6001].map(|ms| after(&host, Need::Connection, ms * MS)), ["use", "probe"]);
+    }
+
+    #[test]
+    fn an_ignored_probe_sends_callers_to_the_sa_for_a_second() {
+        let host = knowing_peer();
+        host.sight(9, false, START + 5 * SECOND);
+        assert_eq!([5900, 6001].map(|ms| after(&host, Need::Connection, ms * MS)), ["ask", "probe"]);
+    }
+
+    #[test]
+    fn where_probes_do_harm_the_sa_confirms() {
+        let (host, mut key) = (Host::library(), key(9));
+        key.attachment = key.attachment.without_probes();
+        host.own.put(&key, Entry::from_sa(Some(path(9)), START, Lifetime::Ttl));
+        let at = |span| kind(host.evidence().judge(&key, Need::Connection, START + span, START + span));
+        assert_eq!([at(MS), at(2 * SECOND)], ["use", "ask"]);
+    }
+
+    #[test]
+    fn only_an_overdue_connection_takes_an_expired_path_and_only_within_grace() {
+        let spans = [610 * SECOND - MS, 610 * SECOND];
+        assert_eq!(spans.map(|span| after(&knowing_peer(), Need::Overdue, span)), ["probe", "ask"]);
+    }
+
+    #[test]
+    fn what_was_good_when_the_caller_asked_stays_good() {
+        assert_eq!(kind(knowing_peer().evidence().judge(&key(9), Need::Connection, START, START + 60 * SECOND)), "use");
+    }
+
+    #[test]
+    fn a_refusal_is_only_for_those_who_were_waiting() {
+        let host = Host::library();
+        host.own.put(&key(9), Entry::from_sa(None, START, Lifetime::Ttl));
+        assert_eq!([Duration::ZERO, MS].map(|span| after(&host, Need::Connection, span)), ["refused", "ask"]);
+    }
+
+    #[test]
+    fn each_kind_of_change_voids_an_entry_of_its_own_moment() {
+        let changes: [fn(&mut Host); 4] = [
+            |host| host.own.note_change(START),
+            |host| host.own.note_peer_change(key(9).ends.dgid, START),
+            |host| host.system().note_port_change(key(9).ends.sgid, START),
+            |host| host.ports_changed = START,
+        ];
+        for change in changes {
+            let mut host = Host::library_with_service();
+            host.learn(9, START);
+            change(&mut host);
+            assert_eq!(after(&host, Need::Connection, MS), "ask");
+        }
+    }
+
+    #[test]
+    fn the_services_entries_last_by_their_lifetime() {
+        let last_second = |lifetime| (1..400).rfind(|&n| after(&served(lifetime), Need::Hint, n * SECOND) == "use");
+        assert_eq!([Lifetime::Ttl, Lifetime::ServiceTtl].map(last_second), [Some(9), Some(299)]);
+    }
+
+    #[test]
+    fn a_sample_renews_a_path_but_is_no_sighting() {
+        let host = served(Lifetime::WhileSamplesAgree);
+        host.system().note_sample(&served_key(9), START + 250 * SECOND);
+        assert_eq!(
+            [299, 300, 549, 550].map(|n| after(&host, Need::Hint, n * SECOND)),
+            ["use", "probe", "probe", "ask"]
+        );
+    }
+
+    #[test]
+    fn a_doubted_path_returns_when_a_sample_agrees() {
+        let host = served(Lifetime::WhileSamplesAgree);
+        host.system().doubt_port(key(9).ends.sgid, START);
+        assert_eq!(after(&host, Need::Connection, 2 * SECOND), "ask");
+        host.system().note_sample(&served_key(9), START + SECOND);
+        assert_eq!(after(&host, Need::Connection, 2 * SECOND), "probe");
+    }
+
+    #[test]
+    fn a_changed_port_voids_the_services_entries_for_good() {
+        let host = served(Lifetime::WhileSamplesAgree);
+        host.system().note_port_change(key(9).ends.sgid, START);
+        host.system().note_sample(&served_key(9), START + SECOND);
+        assert_eq!(after(&host, Need::Connection, 2 * SECOND), "ask");
+    }
+
+    #[test]
+    fn the_services_table_is_passed_by_until_it_has_heard_our_event() {
+        let mut host = served(Lifetime::ServiceTtl);
+        host.ports_changed = START + 5 * MS;
+        assert_eq!([5, 6].map(|ms| after(&host, Need::Connection, ms * MS)), ["ask", "use"]);
+    }
+
+    #[test]
+    fn a_dead_services_table_serves_for_one_ttl() {
+        let host = served(Lifetime::ServiceTtl);
+        host.beat(START);
+        let at = |span| kind(host.evidence().judge(&key(9), Need::Hint, START + span, START + span));
+        assert_eq!([at(10 * SECOND - MS), at(10 * SECOND)], ["use", "ask"]);
+        let is_live = |span| host.evidence().live_service(START + span).is_some();
+        assert_eq!([is_live(999 * MS), is_live(SECOND)], [true, false]);
+    }
+
+    #[test]
+    fn our_own_failed_connection_voids_the_services_path_for_us() {
+        let host = served(Lifetime::ServiceTtl);
+        host.own.note_peer_change(key(9).ends.dgid, START);
+        assert_eq!(after(&host, Need::Connection, MS), "ask");
+    }
+
+    #[test]
+    fn an_unexpired_entry_goes_before_a_later_expired_one() {
+        let host = served(Lifetime::ServiceTtl);
+        host.learn(9, START + SECOND);
+        let table_at = |span| {
+            host.beat(START + span);
+            let Verdict::Use(usable) = host.evidence().judge(&key(9), Need::Hint, START + span, START + span) else {
+                panic!("no path")
+            };
+            (usable.table.unwrap(), usable.hit_counters(Kind::User).count(), usable.hit_counters(Kind::System).count())
+        };
+        assert_eq!([table_at(10 * SECOND), table_at(11 * SECOND)], [(Kind::User, 1, 1), (Kind::System, 2, 1)]);
+    }
+
+    #[test]
+    fn qos_off_shares_a_key_unless_the_service_has_seen_qos() {
+        let mut host = Host::library_with_service();
+        assert_eq!(host.evidence().shared_key(&key(9)), key(9));
+        host.rules.qos_off = true;
+        assert_eq!(host.evidence().shared_key(&key(9)), key(9).without_qos());
+        host.system().set_heartbeat(Heartbeat { has_seen_qos: true, ..Heartbeat::default() });
+        assert_eq!(host.evidence().shared_key(&key(9)), key(9));
+    }
+
+    #[test]
+    fn an_entrys_end_is_known_for_listing() {
+        let host = knowing_peer();
+        assert_eq!([9, 8].map(|peer| host.evidence().own_entry_expires(&key(peer))), [Some(START + 10 * SECOND), None]);
+    }
 }

@@ -1,22 +1,26 @@
-//! Every decision about a path: use it, confirm it, wait, ask, resend, fail, learn or void.
+//! Every decision about an address or a path: use it, confirm it, wait, ask, resend, fail, store or void.
 //!
 //! The engine takes the time and events, and returns actions. It does no I/O and reads no clock, so
-//! the library, the service and the simulator all run this same code.
+//! the library, the service and the simulator all run this same code. docs/design.md defines its words.
 #![forbid(unsafe_code)]
 
+pub mod addresses;
 mod connections;
-mod errands;
-mod flow;
+#[cfg(test)]
+mod fixtures;
+pub mod held_id;
 mod judge;
-pub mod keeper;
+pub mod port_events;
 mod routes;
 pub mod sa_client;
 mod server;
-mod wants;
+mod store;
+mod timeout;
+pub mod upkeep;
+mod window;
 
 pub use connections::{Lesson, lesson_of};
-pub use errands::{ErrandId, Outcome};
 pub use judge::{Evidence, Need, Rules, Usable, Verdict};
-pub use routes::{Action, Engine, RouteError};
+pub use routes::{Action, Admission, Caller, Outcome, RouteEngine, RouteError, RouteRequest, TransactionId};
 pub use server::{LONGEST_HOLD, Order, Server};
-pub use wants::Plea;
+pub use timeout::Timeout;

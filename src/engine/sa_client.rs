@@ -8,8 +8,8 @@ use wire::Moment;
 use wire::mad::{MadHeader, Notice, Redirect, SaReply, SaRequest, method, status};
 use wire::{Gid, PKey};
 
-use crate::ErrandId;
-use crate::flow::LONGEST_REPLY;
+use crate::routes::TransactionId;
+use crate::window::LONGEST_REPLY;
 
 const TRIES: u32 = 3;
 /// It doubles with each try.
@@ -51,14 +51,14 @@ pub enum SaError {
 
 #[derive(Debug)]
 pub enum SaEvent {
-    Done { request: SaRequest, errand: Option<ErrandId>, asked_at: Moment, result: Result<SaReply, SaError> },
+    Done { request: SaRequest, query: Option<TransactionId>, asked_at: Moment, result: Result<SaReply, SaError> },
     Trap(Notice),
 }
 
 struct Exchange {
     request: SaRequest,
-    /// Set if the engine decides about resending.
-    errand: Option<ErrandId>,
+    /// Set for a path query of the route engine's, which decides about resending it.
+    query: Option<TransactionId>,
     tries: u32,
     transaction: u32,
     sent_at: Moment,
@@ -91,10 +91,10 @@ impl SaClient {
         }
     }
 
-    pub fn submit(&mut self, request: SaRequest, errand: Option<ErrandId>) {
+    pub fn submit(&mut self, request: SaRequest, query: Option<TransactionId>) {
         self.queue.push_back(Exchange {
             request,
-            errand,
+            query,
             tries: 0,
             transaction: 0,
             sent_at: Moment::PAST,
@@ -102,9 +102,9 @@ impl SaClient {
         });
     }
 
-    pub fn cancel(&mut self, errand: ErrandId) {
-        self.queue.retain(|exchange| exchange.errand != Some(errand));
-        self.in_flight.retain(|exchange| exchange.errand != Some(errand));
+    pub fn cancel(&mut self, query: TransactionId) {
+        self.queue.retain(|exchange| exchange.query != Some(query));
+        self.in_flight.retain(|exchange| exchange.query != Some(query));
     }
 
     /// Whether a reply with this transaction ID is still wanted.
@@ -133,7 +133,7 @@ impl SaClient {
         let timeout = if exchange.request.is_bulk() {
             BULK_TIMEOUT
         } else {
-            exchange.errand.map_or(TIMEOUT * (1 << exchange.tries), |_| LONGEST_REPLY)
+            exchange.query.map_or(TIMEOUT * (1 << exchange.tries), |_| LONGEST_REPLY)
         };
         self.transaction = self.transaction.wrapping_add(1);
         let mad = exchange.request.encode(self.transaction);
@@ -185,7 +185,7 @@ impl SaClient {
         let is_redirected = matches!(error, SaError::Refused(_));
         if exchange.tries >= TRIES
             || exchange.request.is_bulk() && error == SaError::Silent
-            || exchange.errand.is_some() && !is_redirected
+            || exchange.query.is_some() && !is_redirected
         {
             return Some(exchange.done(Err(error)));
         }
@@ -210,7 +210,7 @@ impl SaClient {
 
 impl Exchange {
     fn done(self, result: Result<SaReply, SaError>) -> SaEvent {
-        SaEvent::Done { request: self.request, errand: self.errand, asked_at: self.sent_at, result }
+        SaEvent::Done { request: self.request, query: self.query, asked_at: self.sent_at, result }
     }
 }
 

@@ -17,15 +17,15 @@ use drivers::settings::Settings;
 use drivers::sys::descriptor::wait;
 use drivers::table_file::Unusable;
 use drivers::table_memory::MappedTable;
-use engine::keeper::Pacer;
+use engine::upkeep::Pacer;
 use engine::{Evidence, Rules};
-use tables::{Kind, Vouch};
+use tables::{Heartbeat, Kind};
 use wire::Moment;
 
 use home::Home;
 use port::ServedPort;
 
-/// Readers that have seen a port event pass the table by until we have checked in after it.
+/// Readers that have seen a port event pass the table by until our next heartbeat.
 const TICK: Duration = Duration::from_millis(250);
 /// How often to look for new ports and for ibacm, and to tell systemd's watchdog that we run.
 const RESCAN: Duration = Duration::from_secs(2);
@@ -99,7 +99,7 @@ impl Service {
                 let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
             }
             self.serve();
-            self.vouch(began, began + self.shared.settings.ttl);
+            self.beat(began, began + self.shared.settings.ttl);
 
             let (now, kernel) = (clock::now(), &mut self.shared.kernel);
             let due = self
@@ -124,21 +124,22 @@ impl Service {
     }
 
     pub fn stop(mut self) {
-        self.vouch(clock::now(), Moment::PAST);
+        self.beat(clock::now(), Moment::PAST);
         self.ports.iter_mut().for_each(|port| port.leave(&self.shared));
         log::info!("stopped");
     }
 
-    fn vouch(&mut self, checked_at: Moment, until: Moment) {
+    /// Tells the table's readers that we have acted on every event up to `checked_at`.
+    fn beat(&mut self, checked_at: Moment, until: Moment) {
         let has_seen_qos = self.ports.iter().any(|port| port.has_seen_qos);
         if !std::mem::replace(&mut self.has_seen_qos, has_seen_qos) && has_seen_qos && self.shared.settings.qos_off {
             log::warn!("`qos off` is set, but the SA has QoS on: programs on this host now ignore that setting");
         }
         self.shared.table.set_expected_paths(
-            self.ports.iter_mut().filter_map(|port| port.link()?.server.keeper.pacer.ports).map(u64::from).sum(),
+            self.ports.iter_mut().filter_map(|port| port.link()?.server.upkeep.pacer.ports).map(u64::from).sum(),
         );
         let Settings { ttl, service_ttl, .. } = self.shared.settings;
-        self.shared.table.set_vouch(Vouch {
+        self.shared.table.set_heartbeat(Heartbeat {
             checked_at,
             until,
             ttl,
@@ -153,7 +154,7 @@ impl Service {
             return Ok(());
         }
         log::warn!("{} was removed or changed; making it again", self.shared.settings.service_dir.display());
-        self.vouch(clock::now(), Moment::PAST);
+        self.beat(clock::now(), Moment::PAST);
         self.ports.iter_mut().for_each(|port| port.end_link(&self.shared, Duration::ZERO));
         self.home = None;
         let (home, file) = Home::take(&self.shared.settings.service_dir)?;
@@ -186,7 +187,7 @@ impl Service {
         }
         for link in self.ports.iter_mut().filter_map(ServedPort::link) {
             if requests.flush {
-                link.server.keeper.flush(&self.shared.table, clock::now());
+                link.server.upkeep.flush(&self.shared.table, clock::now());
             }
             requests.suspects.iter().for_each(|&ends| link.server.check(&self.shared.evidence(), ends, clock::now()));
         }

@@ -6,13 +6,13 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use drivers::clock;
-use drivers::couriers::Couriers;
 use drivers::kernel_queries::KernelQuery;
 use drivers::port::Port;
+use drivers::private_ids::PrivateIds;
 use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
 use drivers::verbs::PortEvents;
-use engine::keeper::{Keeper, Pacer, PortFacts, TRAPS};
+use engine::upkeep::{Pacer, PortFacts, TRAPS, Upkeep};
 use engine::{Order, Server};
 use wire::Moment;
 use wire::mad::SaRequest;
@@ -21,16 +21,16 @@ use crate::Shared;
 
 pub struct PortLink {
     session: Session,
-    couriers: Couriers,
+    private_ids: PrivateIds,
     pub server: Server<KernelQuery>,
 }
 
 impl PortLink {
     pub fn open(port: &Port, events: &PortEvents, shared: &Shared, pacer: Pacer) -> io::Result<Self> {
         let subnet = port.subnet().ok_or_else(|| io::Error::other(format!("the port is {}", port.state())))?;
-        let (session, mut couriers) = (Session::open(port, events, true)?, Couriers::default());
-        couriers.open_channel();
-        if !couriers.channel_is_usable() {
+        let (session, mut private_ids) = (Session::open(port, events, true)?, PrivateIds::default());
+        private_ids.open_channel();
+        if !private_ids.channel_is_usable() {
             log::warn!("{port}: cannot open rdma_cm to probe peers, so the SA has to confirm each path");
         }
         let pkeys = port.pkeys().filter(|&pkey| port.membership(pkey) == Some(pkey));
@@ -41,11 +41,11 @@ impl PortLink {
             partitions: pkeys.filter_map(|pkey| Some((pkey, port.attachment(pkey)?))).collect(),
             hears_traps: session.hears_traps(),
         };
-        Ok(Self { session, couriers, server: Server::new(Keeper::new(facts, pacer, &shared.table, clock::now())) })
+        Ok(Self { session, private_ids, server: Server::new(Upkeep::new(facts, pacer, &shared.table, clock::now())) })
     }
 
     pub fn fds(&self) -> impl Iterator<Item = RawFd> {
-        self.couriers.fds().chain([self.session.fd()])
+        self.private_ids.fd().into_iter().chain([self.session.fd()])
     }
 
     pub fn next_due(&self) -> Moment {
@@ -57,7 +57,7 @@ impl PortLink {
             self.server.hear(&shared.evidence(), event, clock::now());
         }
         // A channel that was lost has been opened again, and has no other ids.
-        let _ = self.couriers.poll();
+        let _ = self.private_ids.poll();
         self.act(shared);
         self.server.step(&shared.evidence(), &mut self.session.client, clock::now());
         self.act(shared);
@@ -66,7 +66,7 @@ impl PortLink {
 
     pub fn answer(&mut self, shared: &Shared, asker: KernelQuery) {
         match asker.wanted.as_ref().map(|wanted| wanted.query) {
-            Some(query) => self.server.answer(&shared.evidence(), asker, query, clock::now()),
+            Some(query) => self.server.request(&shared.evidence(), asker, query, clock::now()),
             None => shared.kernel.reply(&asker, None),
         }
         self.act(shared);
@@ -81,7 +81,7 @@ impl PortLink {
     /// Otherwise the SM would go on sending reports that nobody acknowledges.
     pub fn unsubscribe(&mut self) {
         self.session.client.clear();
-        for request in TRAPS.map(SaRequest::Unsubscribe).into_iter().filter(|_| self.server.keeper.is_subscribed()) {
+        for request in TRAPS.map(SaRequest::Unsubscribe).into_iter().filter(|_| self.server.upkeep.is_subscribed()) {
             self.session.client.submit(request, None);
         }
         let deadline = clock::now() + Duration::from_millis(500);
@@ -93,13 +93,13 @@ impl PortLink {
 
     fn act(&mut self, shared: &Shared) {
         loop {
-            for (errand, outcome) in self.couriers.take_outcomes() {
-                self.server.report(&shared.evidence(), errand, outcome, clock::now());
+            for (transaction, outcome) in self.private_ids.take_outcomes() {
+                self.server.report(&shared.evidence(), transaction, outcome, clock::now());
             }
-            match self.server.next_order(&shared.evidence(), &mut self.session.client) {
+            match self.server.next_order(&shared.evidence(), &mut self.session.client, clock::now()) {
                 None => return,
-                Some(Order::Probe(errand, ends, path)) => self.couriers.probe(errand, ends, path),
-                Some(Order::Cancel(errand)) => self.couriers.cancel(errand),
+                Some(Order::Probe(transaction, ends, path)) => self.private_ids.probe(transaction, ends, path),
+                Some(Order::Cancel(transaction)) => self.private_ids.cancel(transaction),
                 Some(Order::Reply(asker, path)) => shared.kernel.reply(&asker, path),
             }
         }

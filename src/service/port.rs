@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use drivers::clock;
 use drivers::port::Port;
-use drivers::verbs::{PortEvents, SETTLE};
-use engine::keeper::Pacer;
+use drivers::verbs::PortEvents;
+use engine::port_events::SETTLE;
+use engine::upkeep::Pacer;
 use wire::Moment;
 
 use crate::Shared;
@@ -80,7 +81,7 @@ impl ServedPort {
         }
         let Some(link) = &mut self.link else { return Ok(()) };
         link.serve(shared)?;
-        self.has_seen_qos = link.server.keeper.qos_is_on().unwrap_or(self.has_seen_qos);
+        self.has_seen_qos = link.server.upkeep.qos_is_on().unwrap_or(self.has_seen_qos);
         Ok(())
     }
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use engine::ErrandId;
+use engine::TransactionId;
 use wire::PathQuery;
 
 use crate::timeline::Rank;
@@ -15,8 +15,8 @@ pub const SENDS: u32 = 11;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Asker {
     Id(usize),
-    /// A private id, or else the application's id that carries the errand.
-    Errand(Rank, ErrandId, Option<usize>),
+    /// A private id, or else the application's id that carries the transaction.
+    Transaction(Rank, TransactionId, Option<usize>),
     Ipoib,
     Ibacm,
 }
@@ -43,7 +43,7 @@ impl Kernels {
     }
 
     /// As destroying a private id does.
-    pub fn cancel(&mut self, rank: Rank, errand: ErrandId) {
-        self.pending.retain(|_, query| query.asker != Asker::Errand(rank, errand, None));
+    pub fn cancel(&mut self, rank: Rank, transaction: TransactionId) {
+        self.pending.retain(|_, query| query.asker != Asker::Transaction(rank, transaction, None));
     }
 }

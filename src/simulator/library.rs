@@ -1,17 +1,17 @@
-//! One process with the library: what `resolver::routes` and the helper thread do with the engine.
+//! One process with the library: what `resolver::route_calls` and the helper thread do with the engine.
 
 use std::time::Duration;
 
-use engine::{Action, Engine, ErrandId, Evidence, Need, Outcome, Plea, Rules, Usable, Verdict};
+use engine::{Action, Admission, Caller, Evidence, Outcome, RouteEngine, RouteRequest, Rules, Timeout, TransactionId};
 use tables::PathTable;
 use wire::{Moment, PathKey};
 
 pub struct Process {
-    engine: Engine<usize, ()>,
+    engine: RouteEngine<usize, ()>,
     ports_changed: Moment,
     has_port_event: bool,
     /// What has come for it and waits to be read.
-    inbox: Vec<(ErrandId, Outcome)>,
+    inbox: Vec<(TransactionId, Outcome)>,
     pub is_stopped: bool,
     pub is_dead: bool,
     pub wakes_at: Moment,
@@ -26,17 +26,11 @@ pub struct View<'a> {
     pub now: Moment,
 }
 
-pub enum Start {
-    Hit(Usable),
-    OwnQuery(ErrandId),
-    Held,
-}
-
 impl Process {
     pub fn new(me: u64) -> Self {
         let (ports_changed, has_port_event, inbox, is_stopped, is_dead) = Default::default();
         Self {
-            engine: Engine::new(me),
+            engine: RouteEngine::new(me),
             ports_changed,
             has_port_event,
             inbox,
@@ -54,30 +48,15 @@ impl Process {
         Evidence { own: view.user, system: view.system, rules: view.rules, ports_changed: self.ports_changed }
     }
 
-    pub fn resolve(&mut self, view: View, id: usize, key: PathKey, timeout: Duration) -> Start {
+    pub fn request(&mut self, view: View, id: usize, key: PathKey, timeout: Duration) -> Admission {
         self.take_port_event(view);
         view.user.catch_up();
-        let (evidence, now) = (self.evidence(view), view.now);
-        let offered = match evidence.judge(&key, Need::Connection, now, now) {
-            Verdict::Use(usable) => return Start::Hit(usable),
-            Verdict::Probe(_) => None,
-            _ => self.engine.offer_own_query(&evidence, key, timeout, now),
-        };
-        offered.map(Start::OwnQuery).unwrap_or_else(|| {
-            self.engine.wait(
-                &evidence,
-                id,
-                key,
-                (),
-                Plea { need: Need::Connection, since: now, timeout, is_urgent: true },
-                now,
-            );
-            Start::Held
-        })
+        let request = RouteRequest::new(Caller::Id, Timeout(timeout), view.now);
+        self.engine.request(&self.evidence(view), (id, ()), key, request, || true, view.now)
     }
 
-    pub fn deliver(&mut self, errand: ErrandId, outcome: Outcome) {
-        self.inbox.push((errand, outcome));
+    pub fn deliver(&mut self, transaction: TransactionId, outcome: Outcome) {
+        self.inbox.push((transaction, outcome));
     }
 
     pub fn deliver_port_event(&mut self) {
@@ -95,7 +74,9 @@ impl Process {
     pub fn advance(&mut self, view: View) {
         self.take_port_event(view);
         let evidence = self.evidence(view);
-        self.inbox.drain(..).for_each(|(errand, outcome)| self.engine.report(&evidence, errand, outcome, view.now));
+        self.inbox
+            .drain(..)
+            .for_each(|(transaction, outcome)| self.engine.report(&evidence, transaction, outcome, view.now));
         self.engine.step(&evidence, view.now);
     }
 

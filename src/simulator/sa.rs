@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use engine::keeper::{PATH_COST, QUERY_COST};
+use engine::upkeep::{PATH_COST, QUERY_COST};
 use fastrand::Rng;
 use wire::mad::method;
 use wire::{Moment, PathRecord};

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use engine::keeper::{Keeper, Pacer, PortFacts};
 use engine::sa_client::{MadAddress, SaClient};
+use engine::upkeep::{Pacer, PortFacts, Upkeep};
 use engine::{Evidence, Rules, Server};
 use fastrand::Rng;
-use tables::{Heap, Kind, PathTable, Vouch};
+use tables::{Heap, Heartbeat, Kind, PathTable};
 use wire::{Moment, PKey};
 
 use crate::fabric::Fabric;
@@ -37,7 +37,7 @@ impl HostService {
             hears_traps: true,
         };
         let client = SaClient::new(MadAddress::default(), vec![PKey::DEFAULT], pacer.random.fork());
-        Self { table, server: Server::new(Keeper::new(facts, pacer, table, now)), client, wakes_at: Moment::NEVER }
+        Self { table, server: Server::new(Upkeep::new(facts, pacer, table, now)), client, wakes_at: Moment::NEVER }
     }
 
     /// After a port event. Returns the queries that it hands back to the kernel.
@@ -52,15 +52,15 @@ impl HostService {
     }
 
     /// The real one does so four times a second. Here it is done whenever anyone looks.
-    pub fn vouch(&self, now: Moment) -> &'static PathTable {
-        let vouch = Vouch {
+    pub fn beat(&self, now: Moment) -> &'static PathTable {
+        let heartbeat = Heartbeat {
             checked_at: now,
             until: now + RULES.ttl,
             ttl: RULES.ttl,
             service_ttl: SERVICE_TTL,
-            ..Vouch::default()
+            ..Heartbeat::default()
         };
-        self.table.set_vouch(vouch);
+        self.table.set_heartbeat(heartbeat);
         self.table
     }
 }

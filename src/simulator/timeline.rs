@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use engine::{ErrandId, Outcome};
+use engine::{Outcome, TransactionId};
 use wire::Moment;
 
 /// A process, by its host and its number there.
@@ -56,7 +56,7 @@ pub enum Happening {
     Served(Sender, Vec<u8>),
     Resend(u64),
     Wake(Driver),
-    Report(Driver, ErrandId, Outcome),
+    Report(Driver, TransactionId, Outcome),
 }
 
 pub struct Timeline {

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use engine::sa_client::{MadAddress, Packet};
-use engine::{Action, ErrandId, Need, Order, Outcome, RouteError, Verdict};
+use engine::{Action, Admission, Need, Order, Outcome, RouteError, TransactionId, Verdict};
 use fastrand::Rng;
-use tables::{Heap, Kind, PathTable, Term};
+use tables::{Heap, Kind, Lifetime, PathTable};
 use wire::mad::{MadHeader, SaReply, SaRequest};
 use wire::{Gid, Moment, PathQuery, PathRecord};
 
 use crate::fabric::Fabric;
 use crate::kernel::{Asker, Kernels, PendingQuery, SENDS};
-use crate::library::{Process, Start, View};
+use crate::library::{Process, View};
 use crate::sa::{self, SaModel, SaTraits};
 use crate::service::{HostService, RULES};
 use crate::timeline::{Driver, Happening, Incident, Rank, Sender, Timeline};
@@ -117,7 +117,7 @@ impl World {
                 Happening::Served(sender, mad) => self.take_reply(sender, sa::answer(&self.fabric, mad)),
                 Happening::Resend(number) => self.send(number),
                 Happening::Wake(driver) => self.wake(driver),
-                Happening::Report(driver, errand, outcome) => self.report(driver, errand, outcome),
+                Happening::Report(driver, transaction, outcome) => self.report(driver, transaction, outcome),
             }
         }
     }
@@ -132,7 +132,7 @@ impl World {
             return false;
         };
         let evidence =
-            engine::Evidence { own: &self.hosts[host].table, system: Some(service.vouch(now)), ..service.evidence() };
+            engine::Evidence { own: &self.hosts[host].table, system: Some(service.beat(now)), ..service.evidence() };
         let (Verdict::Probe(path) | Verdict::Use(engine::Usable { record: path, .. })) =
             evidence.judge(&key, Need::Connection, now, now)
         else {
@@ -197,25 +197,25 @@ impl World {
         }
     }
 
-    fn report(&mut self, driver: Driver, errand: ErrandId, outcome: Outcome) {
+    fn report(&mut self, driver: Driver, transaction: TransactionId, outcome: Outcome) {
         match driver {
             Driver::Library(rank) => {
-                self.process(rank).0.deliver(errand, outcome);
+                self.process(rank).0.deliver(transaction, outcome);
                 self.advance(rank);
             }
             Driver::Service(host) => {
                 let service = self.hosts[host].service.as_mut().expect("it sent the probe");
-                service.server.report(&service.evidence(), errand, outcome, self.timeline.now);
+                service.server.report(&service.evidence(), transaction, outcome, self.timeline.now);
                 self.serve(host);
             }
         }
     }
 
-    fn probe(&mut self, driver: Driver, errand: ErrandId, path: &PathRecord) {
+    fn probe(&mut self, driver: Driver, transaction: TransactionId, path: &PathRecord) {
         self.probes += 1;
-        self.timeline.after(Duration::ZERO, Happening::Report(driver, errand, Outcome::Left));
+        self.timeline.after(Duration::ZERO, Happening::Report(driver, transaction, Outcome::Left));
         if self.fabric.reaches(path) {
-            self.timeline.after(PROBE_TIME, Happening::Report(driver, errand, Outcome::Confirmed));
+            self.timeline.after(PROBE_TIME, Happening::Report(driver, transaction, Outcome::Confirmed));
         }
     }
 
@@ -228,7 +228,7 @@ impl World {
 
     fn process(&mut self, rank: Rank) -> (&mut Process, View<'_>) {
         let (Host { table, processes, service, .. }, now) = (&mut self.hosts[rank.0], self.timeline.now);
-        let view = View { user: table, system: service.as_ref().map(|service| service.vouch(now)), rules: &RULES, now };
+        let view = View { user: table, system: service.as_ref().map(|service| service.beat(now)), rules: &RULES, now };
         (processes.entry(rank.1).or_insert_with(|| Process::new(rank.1 as u64)), view)
     }
 
@@ -242,12 +242,12 @@ impl World {
             Contender::Stock | Contender::Ibacm => self.ask_kernel(host, Asker::Id(id), key.query(), timeout),
             Contender::Library | Contender::Service => {
                 let (process, view) = self.process(rank);
-                match process.resolve(view, id, key, timeout) {
-                    Start::Hit(usable) => self.end_id(id, Ok(*usable.record)),
-                    Start::OwnQuery(errand) => {
-                        self.ask_kernel(host, Asker::Errand(rank, errand, Some(id)), key.query(), timeout)
+                match process.request(view, id, key, timeout) {
+                    Admission::Hit(usable) => self.end_id(id, Ok(*usable.record)),
+                    Admission::OwnQuery(transaction) => {
+                        self.ask_kernel(host, Asker::Transaction(rank, transaction, Some(id)), key.query(), timeout)
                     }
-                    Start::Held => {}
+                    Admission::Held => {}
                 }
                 self.act(rank);
             }
@@ -265,11 +265,11 @@ impl World {
     fn act(&mut self, rank: Rank) {
         while let Some(action) = self.process(rank).0.next_action() {
             match action {
-                Action::Ask(errand, key, ()) => {
-                    self.ask_kernel(rank.0, Asker::Errand(rank, errand, None), key.query(), PRIVATE_TIMEOUT)
+                Action::Ask(transaction, key, ()) => {
+                    self.ask_kernel(rank.0, Asker::Transaction(rank, transaction, None), key.query(), PRIVATE_TIMEOUT)
                 }
-                Action::Probe(errand, _, path) => self.probe(Driver::Library(rank), errand, &path),
-                Action::Cancel(errand) => self.kernels.cancel(rank, errand),
+                Action::Probe(transaction, _, path) => self.probe(Driver::Library(rank), transaction, &path),
+                Action::Cancel(transaction) => self.kernels.cancel(rank, transaction),
                 Action::Answer(id, answer) => self.end_id(id, answer.map(|usable| *usable.record)),
                 Action::Count(_) => {}
             }
@@ -295,8 +295,8 @@ impl World {
             };
         }
         let Some(service) = &mut self.hosts[host].service else { return self.send(number) };
-        service.vouch(self.timeline.now);
-        service.server.answer(&service.evidence(), number, query, self.timeline.now);
+        service.beat(self.timeline.now);
+        service.server.request(&service.evidence(), number, query, self.timeline.now);
         self.timeline.wake(Driver::Service(host), &mut service.wakes_at, self.timeline.now);
     }
 
@@ -340,14 +340,14 @@ impl World {
         let Some(PendingQuery { host, asker, .. }) = self.kernels.pending.remove(&number) else { return };
         match asker {
             Asker::Id(id) => self.end_id(id, result),
-            Asker::Errand(rank, errand, id) => {
+            Asker::Transaction(rank, transaction, id) => {
                 id.into_iter().for_each(|id| self.end_id(id, result));
                 let outcome = match result {
-                    Ok(path) => Outcome::Path(path, Term::Short),
+                    Ok(path) => Outcome::Path(path, Lifetime::Ttl),
                     Err(RouteError::NoPath) => Outcome::NoPath,
                     Err(_) => Outcome::Lost,
                 };
-                self.timeline.after(Duration::ZERO, Happening::Report(Driver::Library(rank), errand, outcome));
+                self.timeline.after(Duration::ZERO, Happening::Report(Driver::Library(rank), transaction, outcome));
             }
             Asker::Ipoib => {}
             Asker::Ibacm => {
@@ -380,10 +380,11 @@ impl World {
     fn serve(&mut self, host: usize) {
         let (Some(service), now) = (&mut self.hosts[host].service, self.timeline.now) else { return };
         let evidence = service.evidence();
-        service.vouch(now);
+        service.beat(now);
         service.client.expire(now).into_iter().for_each(|event| service.server.hear(&evidence, event, now));
         service.server.step(&evidence, &mut service.client, now);
-        let orders: Vec<_> = std::iter::from_fn(|| service.server.next_order(&evidence, &mut service.client)).collect();
+        let orders: Vec<_> =
+            std::iter::from_fn(|| service.server.next_order(&evidence, &mut service.client, now)).collect();
         while let Some((packet, _)) = service.client.next_to_send(now) {
             self.sa.receive(&mut self.timeline, &self.fabric, Sender::Service(host), packet.mad);
         }
@@ -394,7 +395,7 @@ impl World {
         );
         for order in orders {
             match order {
-                Order::Probe(errand, _, path) => self.probe(Driver::Service(host), errand, &path),
+                Order::Probe(transaction, _, path) => self.probe(Driver::Service(host), transaction, &path),
                 Order::Reply(number, Some(path)) => self.end_query(number, Ok(*path)),
                 Order::Reply(number, None) => self.send(number),
                 Order::Cancel(_) => {}

@@ -1,7 +1,7 @@
 //! A table of paths that several processes can map. This is the one definition of its format.
 //!
 //! ```text
-//! state | counters | news | change times | sightings | boards | origins | samples | table
+//! state | counters | news | change times | sightings | traffic | shared parts of keys | samples | table
 //! ```
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,11 +11,11 @@ use std::time::Duration;
 use wire::{Endpoints, Gid, Moment, PathKey, PathRecord};
 use zerocopy::transmute;
 
-use crate::board::{self, Board};
 use crate::counters::{self, Counters};
 use crate::entry::{Entry, gids_key, slot_key};
 use crate::sightings::{self, Sighting, Sightings};
 use crate::table::{Shape, Space, Table, hash};
+use crate::traffic::{self, PortTraffic};
 
 /// Part of each file's name and header. Raise it for any change of layout or meaning.
 pub const VERSION: u8 = 3;
@@ -24,7 +24,7 @@ const MAGIC: u64 = u64::from_le_bytes([b'r', b'd', b'm', b'a', b'r', b'e', b's',
 const MAGIC_AT: usize = 0;
 const ALL_CHANGED_AT: usize = 1;
 const CHECKED_AT: usize = 2;
-const VOUCHED_UNTIL_AT: usize = 3;
+const VALID_UNTIL_AT: usize = 3;
 const TTL_AT: usize = 4;
 const SERVICE_TTL_AT: usize = 5;
 const FLAGS_AT: usize = 6;
@@ -38,13 +38,13 @@ const PEERS: usize = 4096;
 const PORTS_AT: usize = PEERS_AT + PEERS;
 const PORTS: usize = 256;
 const SIGHTINGS_AT: usize = PORTS_AT + 2 * PORTS;
-const BOARDS_AT: usize = SIGHTINGS_AT + sightings::WORDS;
-const ORIGINS_AT: usize = (BOARDS_AT + board::WORDS).next_multiple_of(8);
-const SAMPLES_AT: usize = ORIGINS_AT + 8 + 128 * 11;
+const TRAFFIC_AT: usize = SIGHTINGS_AT + sightings::WORDS;
+const SHARED_PARTS_AT: usize = (TRAFFIC_AT + traffic::WORDS).next_multiple_of(8);
+const SAMPLES_AT: usize = SHARED_PARTS_AT + 8 + 128 * 11;
 const HEADER: usize = SAMPLES_AT + 8 + 128 * 6;
 const SMALL: Shape = Shape { header: 0, capacities: &[128] };
 
-type Slots = Table<'static, 3, 4>;
+type Entries = Table<'static, 3, 4>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -62,7 +62,7 @@ impl Kind {
 
     /// The size of each level, in words.
     pub fn levels(self) -> impl Iterator<Item = usize> {
-        (0..self.shape().capacities.len()).map(move |level| Slots::words(self.shape(), level))
+        (0..self.shape().capacities.len()).map(move |level| Entries::words(self.shape(), level))
     }
 
     /// Marks a new table's first level as this version's. False if it is another's.
@@ -81,11 +81,12 @@ impl Kind {
     }
 }
 
-/// What the service says of its table.
+/// What the service says of its table, four times a second.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Vouch {
+pub struct Heartbeat {
     /// It has acted on every event up to this moment.
     pub checked_at: Moment,
+    /// Its entries may be used until then.
     pub until: Moment,
     pub ttl: Duration,
     pub service_ttl: Duration,
@@ -95,12 +96,21 @@ pub struct Vouch {
     pub is_outdated: bool,
 }
 
+impl Heartbeat {
+    /// Whether the service is running and keeping up.
+    pub fn is_live(&self, now: Moment) -> bool {
+        /// Four missed beats.
+        const LONGEST_GAP: Duration = Duration::from_secs(1);
+        now < self.until.min(self.checked_at + LONGEST_GAP)
+    }
+}
+
 pub struct PathTable {
-    slots: Slots,
+    slots: Entries,
     header: &'static [AtomicU64; HEADER],
     /// What each digest stands for. Only listing needs it.
-    origins: Table<'static, 1, 7>,
-    /// When a sample last agreed with each origin's paths, and a check of that.
+    shared_parts: Table<'static, 1, 7>,
+    /// When a sample last agreed with the paths of each shared part, and a check of that.
     samples: Table<'static, 1, 2>,
     pub kind: Kind,
 }
@@ -110,10 +120,10 @@ impl PathTable {
     pub const CHANGE_OFFSET: u64 = 8 * ALL_CHANGED_AT as u64;
 
     pub fn new(space: &'static dyn Space, kind: Kind) -> Option<Self> {
-        let slots = Slots::new(space, kind.shape())?;
+        let slots = Entries::new(space, kind.shape())?;
         let header = slots.header().first_chunk()?;
-        let origins = Table::over(&header[ORIGINS_AT..SAMPLES_AT], SMALL);
-        Some(Self { slots, header, origins, samples: Table::over(&header[SAMPLES_AT..], SMALL), kind })
+        let shared_parts = Table::over(&header[SHARED_PARTS_AT..SAMPLES_AT], SMALL);
+        Some(Self { slots, header, shared_parts, samples: Table::over(&header[SAMPLES_AT..], SMALL), kind })
     }
 
     /// See [`Table::catch_up`].
@@ -133,9 +143,9 @@ impl PathTable {
 
     pub fn put(&self, key: &PathKey, entry: Entry) {
         let (slot, (value, gids)) = (slot_key(key), entry.pack(key));
-        let origin = key.split().0.words();
-        if self.origins.get(&slot[2..]) != Some(origin) {
-            self.origins.put(&slot[2..], &origin);
+        let shared = key.split().0.words();
+        if self.shared_parts.get(&slot[2..]) != Some(shared) {
+            self.shared_parts.put(&slot[2..], &shared);
         }
         gids.inspect(|gids| self.slots.put(&gids_key(slot), gids));
         self.slots.put(&slot, &value);
@@ -147,19 +157,19 @@ impl PathTable {
 
     /// The same from any starting point, for drawing at random.
     pub fn entries_from(&self, start: usize) -> impl Iterator<Item = (PathKey, Entry)> {
-        self.slots.entries(start).filter_map(|([guid, service, origin], _)| {
-            let key = PathKey::join(transmute!(self.origins.get(&[origin])?), guid, service);
+        self.slots.entries(start).filter_map(|([guid, service, shared], _)| {
+            let key = PathKey::join(transmute!(self.shared_parts.get(&[shared])?), guid, service);
             Some((key, self.get(&key)?))
         })
     }
 
     #[inline(always)]
     pub fn sighting(&self, ends: &Endpoints, path: &PathRecord, now: Moment) -> Option<Sighting> {
-        Sightings(&self.header[SIGHTINGS_AT..BOARDS_AT]).get(ends, path, now)
+        Sightings(&self.header[SIGHTINGS_AT..TRAFFIC_AT]).get(ends, path, now)
     }
 
     pub fn note_sighting(&self, ends: &Endpoints, path: &PathRecord, sighting: Sighting, now: Moment) {
-        Sightings(&self.header[SIGHTINGS_AT..BOARDS_AT]).put(ends, path, sighting, now);
+        Sightings(&self.header[SIGHTINGS_AT..TRAFFIC_AT]).put(ends, path, sighting, now);
     }
 
     /// Tells waiting processes which peer to look at again, so that none has to look at all of its own.
@@ -195,7 +205,7 @@ impl PathTable {
         Moment::load(all).max(Moment::load(port))
     }
 
-    /// The same, but lasting paths return once a sample agrees with them.
+    /// The same, but paths of `Lifetime::WhileSamplesAgree` return once a sample agrees with them.
     #[inline(always)]
     pub fn port_doubted_at(&self, ends: &Endpoints) -> Moment {
         Moment::load(self.words_about(ends)[2])
@@ -242,16 +252,16 @@ impl PathTable {
 
     /// When a sample last agreed with the paths that differ from this key only in their peer.
     pub fn sampled_at(&self, key: &PathKey) -> Moment {
-        let origin = slot_key(key)[2];
+        let shared = slot_key(key)[2];
         self.samples
-            .get(&[origin])
-            .filter(|&[at, check]| check == hash(&[origin, at]))
+            .get(&[shared])
+            .filter(|&[at, check]| check == hash(&[shared, at]))
             .map_or(Moment::PAST, |[at, _]| Moment(at))
     }
 
     pub fn note_sample(&self, key: &PathKey, asked_at: Moment) {
-        let origin = slot_key(key)[2];
-        self.samples.put(&[origin], &[asked_at.0, hash(&[origin, asked_at.0])]);
+        let shared = slot_key(key)[2];
+        self.samples.put(&[shared], &[asked_at.0, hash(&[shared, asked_at.0])]);
     }
 
     /// How many paths the service would have if its table were full, as far as it knows.
@@ -263,40 +273,36 @@ impl PathTable {
         self.header[PEERS_EXPECTED_AT].store(count, Relaxed);
     }
 
-    pub fn set_vouch(&self, vouch: Vouch) {
+    pub fn set_heartbeat(&self, heartbeat: Heartbeat) {
         let [ttl, service_ttl] =
-            [vouch.ttl, vouch.service_ttl].map(|span| span.as_secs() * 1000 + u64::from(span.subsec_millis()));
-        let flags = u64::from(vouch.has_seen_qos) | u64::from(vouch.is_outdated) << 1;
+            [heartbeat.ttl, heartbeat.service_ttl].map(|span| span.as_secs() * 1000 + u64::from(span.subsec_millis()));
+        let flags = u64::from(heartbeat.has_seen_qos) | u64::from(heartbeat.is_outdated) << 1;
         for (at, value) in [(TTL_AT, ttl), (SERVICE_TTL_AT, service_ttl), (FLAGS_AT, flags)] {
             self.header[at].store(value, Relaxed);
         }
         fence(Release);
-        vouch.checked_at.store(&self.header[CHECKED_AT]);
-        vouch.until.store(&self.header[VOUCHED_UNTIL_AT]);
+        heartbeat.checked_at.store(&self.header[CHECKED_AT]);
+        heartbeat.until.store(&self.header[VALID_UNTIL_AT]);
     }
 
     /// Read it before the entries and change times that it is to cover.
     #[inline(always)]
-    pub fn vouch(&self) -> Vouch {
-        let [checked_at, until] = [CHECKED_AT, VOUCHED_UNTIL_AT].map(|at| Moment::load(&self.header[at]));
+    pub fn heartbeat(&self) -> Heartbeat {
+        let [checked_at, until] = [CHECKED_AT, VALID_UNTIL_AT].map(|at| Moment::load(&self.header[at]));
         fence(Acquire);
         let [ttl, service_ttl] =
             [TTL_AT, SERVICE_TTL_AT].map(|at| Duration::from_millis(self.header[at].load(Relaxed)));
         let flags = self.header[FLAGS_AT].load(Relaxed);
-        Vouch { checked_at, until, ttl, service_ttl, has_seen_qos: flags & 1 != 0, is_outdated: flags & 2 != 0 }
+        Heartbeat { checked_at, until, ttl, service_ttl, has_seen_qos: flags & 1 != 0, is_outdated: flags & 2 != 0 }
     }
 
-    /// The port's board, which is set up if it has none. The table must be writable.
-    pub fn board(&self, port: Gid, now: Moment) -> Board<'static> {
-        Board::find_or_take(&self.header[BOARDS_AT..], port, now)
+    /// The port's record of traffic, which is set up if it has none. The table must be writable.
+    pub fn traffic(&self, port: Gid, now: Moment) -> PortTraffic<'static> {
+        PortTraffic::find_or_take(&self.header[TRAFFIC_AT..], port, now)
     }
 
-    pub fn existing_board(&self, port: Gid) -> Option<Board<'static>> {
-        Board::find(&self.header[BOARDS_AT..], port)
-    }
-
-    pub fn boards(&self) -> impl Iterator<Item = Board<'static>> {
-        Board::all(&self.header[BOARDS_AT..]).filter(|board| board.guid() != 0)
+    pub fn existing_traffic(&self, port: Gid) -> Option<PortTraffic<'static>> {
+        PortTraffic::find(&self.header[TRAFFIC_AT..], port)
     }
 
     #[inline]
@@ -308,7 +314,7 @@ impl PathTable {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Heap, Term};
+    use crate::{Heap, Lifetime, Origin};
     use wire::{CheckedPath, Class, Lid, PathQuery, PortSpace, ServiceId};
 
     const NOW: Moment = Moment(1 << 40);
@@ -322,7 +328,12 @@ mod tests {
     fn entry(peer: u64) -> Entry {
         let (slid, dlid) = (Lid(1.into()), Lid((1 + peer as u16 % 0xbfff).into()));
         let record = PathRecord { slid, dlid, mtu: 5, preference: 2, ..key(peer).query().template() };
-        Entry { record: Some(CheckedPath::new(record, &key(peer)).unwrap()), asked_at: NOW, term: Term::Short }
+        Entry {
+            record: Some(CheckedPath::new(record, &key(peer)).unwrap()),
+            asked_at: NOW,
+            lifetime: Lifetime::Ttl,
+            origin: Origin::Sa,
+        }
     }
 
     #[test]
@@ -355,7 +366,10 @@ mod tests {
         let reply =
             PathRecord { dgid: Gid([7; 16]).with_guid(1), service: ServiceId::default(), ..*entry(1).record.unwrap() };
         let record = Some(CheckedPath::new(reply, &key(1)).unwrap());
-        for stored in [Entry { record, ..entry(1) }, Entry { record: None, term: Term::Lasting, ..entry(1) }] {
+        for stored in [
+            Entry { record, ..entry(1) },
+            Entry { record: None, lifetime: Lifetime::WhileSamplesAgree, origin: Origin::File, ..entry(1) },
+        ] {
             table.put(&key(1), stored);
             assert_eq!(table.entries().collect::<Vec<_>>(), [(key(1), stored)]);
         }
@@ -375,7 +389,7 @@ mod tests {
         let heap = Heap::leaked();
         let table = PathTable::new(heap, Kind::User).unwrap();
         (1..2000).for_each(|peer| table.put(&key(peer), entry(peer)));
-        table.board(key(1).ends.dgid, NOW).queries().take(2, 1, NOW);
+        table.traffic(key(1).ends.dgid, NOW).queries().claim(2, 1, NOW);
         table.note_sighting(&key(1).ends, &PathRecord::default(), Sighting { at: NOW, is_there: true }, NOW);
         table.note_sample(&key(1), NOW);
         table.note_peer_change(key(1).ends.dgid, NOW);

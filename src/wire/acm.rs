@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{PathQuery, PathRecord, SockAddr};
+use crate::{PathRecord, SockAddr};
 
 const VERSION: u8 = 1;
 const RESOLVE: u8 = 1;
@@ -13,7 +13,6 @@ const ACK: u8 = 0x80;
 
 const SOURCE: u32 = 1;
 const DESTINATION: u32 = 2;
-const QUERY_SA: u32 = 1 << 31;
 
 const NAME: u16 = 1;
 const IPV4: u16 = 2;
@@ -76,11 +75,6 @@ pub fn resolve_address(source: Option<IpAddr>, destination: IpAddr) -> Vec<u8> {
 /// ibacm resolves a name only from a source that names one of its endpoints.
 pub fn resolve_name(source: &str, name: &str) -> Option<Vec<u8>> {
     Some(resolve(&[AcmEntry::host(SOURCE, source)?, AcmEntry::host(DESTINATION, name)?]))
-}
-
-/// Has ibacm pass a query to the SA. Its own cache ignores QoS and goes stale.
-pub fn query_sa(query: &PathQuery) -> Vec<u8> {
-    resolve(&[AcmEntry::new(QUERY_SA, PATH, query.template().as_bytes())])
 }
 
 pub fn first_endpoint() -> Vec<u8> {

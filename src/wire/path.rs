@@ -227,9 +227,9 @@ impl PathKey {
         )
     }
 
-    pub fn join(origin: Self, guid: u64, service: u64) -> Self {
-        let ends = Endpoints { dgid: origin.ends.dgid.with_guid(guid), ..origin.ends };
-        Self { ends, service: zerocopy::transmute!(service), ..origin }
+    pub fn join(shared: Self, guid: u64, service: u64) -> Self {
+        let ends = Endpoints { dgid: shared.ends.dgid.with_guid(guid), ..shared.ends };
+        Self { ends, service: zerocopy::transmute!(service), ..shared }
     }
 
     #[inline(always)]

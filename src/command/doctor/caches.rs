@@ -61,13 +61,13 @@ pub fn check_service(findings: &mut Findings, settings: &Settings) {
                 .fine("service", format!("running, with {} paths", Tables::open(settings).live_paths(&table).count()));
             findings.fabric_ports =
                 findings.fabric_ports.max(table.expected_paths() / Port::with_sa().count().max(1) as u64);
-            if table.vouch().is_outdated {
+            if table.heartbeat().is_outdated {
                 findings.flag(WARNING, "service", "its program has been replaced since it started", RESTART);
             }
         }
-        Ok(table) if table.vouch().until != Moment::PAST => {
+        Ok(table) if table.heartbeat().until != Moment::PAST => {
             let (fate, ago) =
-                (if listens { "hung" } else { "died" }, time(clock::now().since(table.vouch().checked_at)));
+                (if listens { "hung" } else { "died" }, time(clock::now().since(table.heartbeat().checked_at)));
             let text = format!("it {fate} {ago} ago, and its table is ignored from one ttl after that");
             findings.flag(WARNING, "service", text, RESTART);
         }

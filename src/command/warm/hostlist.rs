@@ -58,8 +58,8 @@ impl HostSet {
     fn evaluate(&mut self, list: &str) -> Result<IndexSet<String>, ListError> {
         let (mut hosts, mut operator) = (IndexSet::new(), ',');
         for piece in list.split_inclusive(outside_brackets(",!&^")) {
-            let term = piece.trim_end_matches([',', '!', '&', '^']);
-            let names = self.expand(term.trim())?;
+            let lifetime = piece.trim_end_matches([',', '!', '&', '^']);
+            let names = self.expand(lifetime.trim())?;
             if operator != ',' {
                 self.spend(hosts.len())?;
             }
@@ -77,14 +77,14 @@ impl HostSet {
         Ok(hosts)
     }
 
-    fn expand(&mut self, term: &str) -> Result<IndexSet<String>, ListError> {
-        let malformed = || ListError::Malformed(term.to_owned());
-        if term.starts_with('@') {
-            let cause = format!("{} is a ClusterShell group; expand it with `nodeset -f`", quoted(term));
+    fn expand(&mut self, lifetime: &str) -> Result<IndexSet<String>, ListError> {
+        let malformed = || ListError::Malformed(lifetime.to_owned());
+        if lifetime.starts_with('@') {
+            let cause = format!("{} is a ClusterShell group; expand it with `nodeset -f`", quoted(lifetime));
             return Err(ListError::Meaningless(cause));
         }
-        let (mut parts, mut rest, mut count, mut length) = (Vec::new(), term, 1usize, 0);
-        while let Some((text, after)) = rest.split_once('[').filter(|_| bracketed_address(term).is_none()) {
+        let (mut parts, mut rest, mut count, mut length) = (Vec::new(), lifetime, 1usize, 0);
+        while let Some((text, after)) = rest.split_once('[').filter(|_| bracketed_address(lifetime).is_none()) {
             let (ranges, after) = after.split_once(']').ok_or_else(malformed)?;
             let ranges: Vec<_> =
                 ranges.split(',').map(NumberRange::parse).collect::<Option<_>>().ok_or_else(malformed)?;
@@ -102,7 +102,7 @@ impl HostSet {
             return Err(ListError::TooManyHosts);
         }
         let mut texts = parts.iter().map(|(text, _)| *text).chain([rest]);
-        if bracketed_address(term).is_none() && texts.any(|text| text.contains([']', ' ', '\t'])) {
+        if bracketed_address(lifetime).is_none() && texts.any(|text| text.contains([']', ' ', '\t'])) {
             return Err(malformed());
         }
         let mut names = vec![String::new()];

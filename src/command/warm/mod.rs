@@ -17,7 +17,7 @@ use drivers::kernel_queries::GoBetween;
 use drivers::settings;
 use drivers::table_file::TablePlace;
 use indicatif::{ProgressBar, ProgressStyle};
-use resolver::{Resolver, lookups};
+use resolver::Resolver;
 use serde_json::json;
 use tables::counters::Counter;
 use wire::{Moment, SockAddr, Target};
@@ -162,8 +162,8 @@ impl Warm {
                 .inspect_err(|()| bar.inc(1))
                 .ok()
         });
-        lookups::prefetch(resolver, targets, deadline, |(index, target), ticket| {
-            fates[index] = match ticket.outcome() {
+        resolver.lookups().prefetch(targets, deadline, |(index, target), progress| {
+            fates[index] = match progress.outcome() {
                 Some(Ok(_)) => Fate::Resolved,
                 Some(Err(failure)) => {
                     failed(diagnosis.get_or_insert_with(Diagnosis::new).explain(&target, failure, || None))

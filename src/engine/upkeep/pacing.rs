@@ -57,7 +57,7 @@ impl Pacer {
     }
 
     /// When to fill the table. All nodes want to together, after a boot or an SM restart. Where a round
-    /// is cheap, they spend one period's allowance early.
+    /// is cheap, they all fetch within three rounds' time, and make up for it by waiting a whole period for the next.
     pub fn refill_at(&mut self, tables: usize, now: Moment) -> Moment {
         if std::mem::take(&mut self.hurry) {
             return now;

@@ -1,4 +1,4 @@
-//! One round of the questions that let old paths stand: is QoS still off, and does the SA still give a
+//! One round of the questions that let old paths last: is QoS still off, and does the SA still give a
 //! few of the table's paths as the table has them?
 
 use tables::Entry;
@@ -6,9 +6,11 @@ use wire::{Moment, PKey, PathKey, PathRecord};
 
 /// In each partition.
 pub const SAMPLES: usize = 2;
+/// The QoS bit, and the samples.
+pub const REQUESTS_FOR_ONE_PARTITION: usize = 1 + SAMPLES;
 /// Some peers are always down, and say nothing of the others.
 const MOST_DRAWS: usize = 8;
-/// One peer may have moved. So many among so few means that LIDs were dealt afresh.
+/// One peer may have moved. If this many of the draws have, the SM has assigned LIDs afresh.
 const MOST_MOVED: usize = 3;
 
 pub struct Survey {
@@ -35,7 +37,7 @@ impl Survey {
         Self { began, partitions, drawn: None, agreed: 0, draws: 0, moved: 0 }
     }
 
-    /// The next path to ask for. `draw` picks one of a partition's lasting paths.
+    /// The next path to ask for. `draw` picks one of a partition's paths.
     pub fn next_sample(&mut self, mut draw: impl FnMut(PKey) -> Option<(PathKey, Entry)>) -> Option<PathKey> {
         loop {
             let pkey = *self.partitions.last()?;

@@ -6,12 +6,12 @@
 use wire::PathRecord;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Norm {
+pub enum UsualPath {
     Uniform { sl: u8, mtu: Option<u32>, rate: Option<f64> },
     Mixed,
 }
 
-impl Norm {
+impl UsualPath {
     pub fn of(path: &PathRecord) -> Self {
         Self::Uniform { sl: path.sl(), mtu: path.mtu_bytes(), rate: path.rate_gbps() }
     }

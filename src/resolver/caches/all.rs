@@ -1,32 +1,29 @@
-//! All that a hit reads.
+//! The caches together.
 
 use std::io;
 
 use drivers::clock;
 use drivers::settings::Settings;
 use engine::{Evidence, Need, Rules, Usable, Verdict};
-use tables::Kind;
-use tables::counters::Counter;
+use tables::counters::{Counter, Counters};
 use wire::{Moment, PathKey};
 
-use crate::answers::Answers;
-use crate::attachments::Attachments;
-use crate::freshness::Freshness;
-use crate::locations::Locations;
-use crate::names::HostsFile;
-use crate::paths::Paths;
-use crate::tally::{Hit, Tally};
+use super::attachments::Attachments;
+use super::counting::Counting;
+use super::freshness::Freshness;
+use super::hosts_file::HostsFile;
+use super::locations::Locations;
+use super::path_tables::{PathTables, TableFiles};
 
 pub struct Caches {
     pub settings: Settings,
-    rules: Rules,
     pub freshness: Freshness,
-    pub tally: Tally,
-    pub answers: Answers,
     pub locations: Locations,
     pub attachments: Attachments,
-    pub paths: Paths,
     pub hosts: HostsFile,
+    rules: Rules,
+    counting: Counting,
+    paths: PathTables,
 }
 
 impl Caches {
@@ -34,11 +31,10 @@ impl Caches {
         Ok(Self {
             rules: settings.rules(),
             freshness: Freshness::default(),
-            tally: Tally::new(settings.report_file.as_deref())?,
-            answers: Answers::new()?,
+            counting: Counting::new(settings.report_file.as_deref())?,
             locations: Locations::new(settings.ttl)?,
             attachments: Attachments::new(settings.ttl)?,
-            paths: Paths::default(),
+            paths: PathTables::default(),
             hosts: HostsFile::new(&settings),
             settings,
         })
@@ -49,6 +45,11 @@ impl Caches {
     pub fn evidence(&self) -> Option<Evidence<'_>> {
         let (own, system) = (self.paths.user()?, self.paths.system());
         Some(Evidence { own, system, rules: &self.rules, ports_changed: self.freshness.ports_changed() })
+    }
+
+    /// Maps the path tables, or looks whether their files have been replaced. True if the process has changed its user.
+    pub fn attach_tables(&self, files: &mut TableFiles) -> bool {
+        files.attach(&self.paths, &self.settings)
     }
 
     /// The path, if it can be used with no further ado.
@@ -62,7 +63,9 @@ impl Caches {
     }
 
     pub fn note_port_change(&self) {
-        self.paths.user().inspect(|table| table.note_change(clock::now()));
+        if let Some(table) = self.paths.user() {
+            table.note_change(clock::now());
+        }
         self.freshness.note_port_change();
         self.count(Counter::Invalidations);
     }
@@ -73,31 +76,29 @@ impl Caches {
     }
 
     pub fn count(&self, counter: Counter) {
-        self.tally.add(counter, 1, self.paths.user());
+        self.counting.add(counter, 1, self.paths.user());
     }
 
     #[inline(always)]
-    pub fn count_hit(&self, hit: Hit) {
-        if !self.tally.count_in_own_line(hit) {
+    pub fn count_hit(&self, hit: Counter) {
+        if !self.counting.count_in_own_line(hit) {
             self.count_hit_without_line(hit);
         }
     }
 
-    #[inline(always)]
-    pub fn count_route_hit(&self, path: &Usable) {
-        self.count_hit(Hit::Route);
-        if path.table == Some(Kind::System) {
-            self.count_hit(Hit::Served);
-        }
+    #[cold]
+    fn count_hit_without_line(&self, hit: Counter) {
+        self.counting.claim_line();
+        self.count(hit);
     }
 
-    #[cold]
-    fn count_hit_without_line(&self, hit: Hit) {
-        self.tally.claim_line();
-        self.count(hit.counter());
+    /// This process's own.
+    pub fn counters(&self) -> Counters<'_> {
+        self.publish_hits();
+        self.counting.own()
     }
 
     pub fn publish_hits(&self) {
-        self.tally.publish(self.paths.user());
+        self.counting.publish(self.paths.user());
     }
 }

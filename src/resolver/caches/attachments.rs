@@ -3,16 +3,13 @@
 use std::io;
 use std::time::Duration;
 
-use drivers::clock;
-use drivers::port::Port;
 use drivers::table_memory::private_table;
 use drivers::verbs::{Context, Device};
 use tables::Table;
 use wire::{Attachment, Endpoints, Moment};
 use zerocopy::transmute;
 
-use crate::freshness::Freshness;
-use crate::watch::{Listening, Watch};
+use super::freshness::Freshness;
 
 /// The port that an application's id is bound to. A GID alone would not do: RoCE's may equal
 /// InfiniBand's.
@@ -35,7 +32,7 @@ impl Attachments {
 
     /// With no `port`, it is whichever has the source GID.
     #[inline(always)]
-    pub fn cached(
+    pub fn get(
         &self,
         freshness: &Freshness,
         port: Option<VerbsPort>,
@@ -47,31 +44,8 @@ impl Attachments {
         is_fresh.then_some(transmute!(attachment))
     }
 
-    /// `None` until a caller's thread has opened the device, which needs no doing if there is a `port`.
-    pub fn find(
-        &self,
-        freshness: &Freshness,
-        watch: &mut Watch,
-        port: Option<VerbsPort>,
-        ends: &Endpoints,
-    ) -> Option<Attachment> {
-        if let Some(attachment) = self.cached(freshness, port, ends, clock::coarse()) {
-            return Some(attachment);
-        }
-        let read_at = clock::now();
-        let found = port.map_or_else(|| Port::owning(ends.sgid), |port| Port::named(port.device.name(), port.number));
-        // Listen first, so that no change falls between reading and listening. A port that we cannot
-        // listen to gets no routes.
-        let attachment = match found.filter(|found| found.technology.has_sa()) {
-            None => None,
-            Some(found) => match watch.listen_to(&found, port.map(|port| port.context.command_fd()), self.ttl) {
-                Listening::Yes => found.attachment(ends.pkey),
-                Listening::Cannot => None,
-                Listening::NotYet => return None,
-            },
-        };
-        self.table.put(&key(port, ends), &[transmute!(attachment.unwrap_or_default()), read_at.0]);
-        Some(attachment.unwrap_or_default())
+    pub fn put(&self, port: Option<VerbsPort>, ends: &Endpoints, attachment: Attachment, read_at: Moment) {
+        self.table.put(&key(port, ends), &[transmute!(attachment), read_at.0]);
     }
 }
 

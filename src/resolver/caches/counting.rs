@@ -20,27 +20,16 @@ const OWNER: usize = 0;
 const COUNTED: usize = 1;
 const PUBLISHED: usize = 4;
 
-#[derive(Clone, Copy)]
-pub enum Hit {
-    Addrinfo,
-    Route,
-    /// A route hit is also this if it came from the service's table.
-    Served,
-}
+/// The counters that hits add to, in the order in which a line has them.
+const HITS: [Counter; 3] = [Counter::AddrinfoHits, Counter::RouteHits, Counter::ServiceTableHits];
 
-impl Hit {
-    pub fn counter(self) -> Counter {
-        [Counter::AddrinfoHits, Counter::RouteHits, Counter::ServiceTableHits][self as usize]
-    }
-}
-
-pub struct Tally {
+pub struct Counting {
     lines: Region,
     own: [AtomicU64; counters::WORDS],
     report: Option<Region>,
 }
 
-impl Tally {
+impl Counting {
     pub fn new(report_file: Option<&Path>) -> io::Result<Self> {
         let report = report_file.and_then(|path| {
             let file = File::options().read(true).write(true).open(path).ok()?;
@@ -60,12 +49,13 @@ impl Tally {
         &self.lines()[(thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - LINE_BITS)) as usize]
     }
 
-    /// False if this thread has no line.
+    /// False if this thread has no line, or hits do not add to this counter.
     #[inline(always)]
-    pub fn count_in_own_line(&self, hit: Hit) -> bool {
+    pub fn count_in_own_line(&self, counter: Counter) -> bool {
+        let Some(hit) = HITS.iter().position(|&hit| hit == counter) else { return false };
         let me = thread::current();
         let line = self.line_of(me);
-        let (is_ours, count) = (line[OWNER].load(Relaxed) == me, &line[COUNTED + hit as usize]);
+        let (is_ours, count) = (line[OWNER].load(Relaxed) == me, &line[COUNTED + hit]);
         if is_ours {
             count.store(count.load(Relaxed) + 1, Relaxed);
         }
@@ -81,10 +71,10 @@ impl Tally {
 
     pub fn publish(&self, table: Option<&PathTable>) {
         for line in self.lines().iter().filter(|line| line[OWNER].load(Relaxed) != 0) {
-            for hit in [Hit::Addrinfo, Hit::Route, Hit::Served] {
-                let counted = line[COUNTED + hit as usize].load(Relaxed);
-                let published = line[PUBLISHED + hit as usize].fetch_max(counted, Relaxed);
-                self.add(hit.counter(), counted.saturating_sub(published), table);
+            for (hit, counter) in HITS.into_iter().enumerate() {
+                let counted = line[COUNTED + hit].load(Relaxed);
+                let published = line[PUBLISHED + hit].fetch_max(counted, Relaxed);
+                self.add(counter, counted.saturating_sub(published), table);
             }
         }
     }

@@ -2,9 +2,14 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use drivers::clock;
 use wire::Moment;
+
+/// How long the helper listens for changes after the caches were last used. It is also how long a process
+/// lives on after its own last thread has called `pthread_exit`.
+pub const HELPER_IDLE_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Freshness {
@@ -15,10 +20,6 @@ pub struct Freshness {
     /// Events were checked shortly before this. It lapses if the helper ends, starves or is stopped.
     watched_until: AtomicU64,
     used: AtomicBool,
-    /// A wait for a route has run out, so no caller waits before this.
-    pub impatient_until: AtomicU64,
-    /// The host had no port with an SA, and sysfs need not be read again before this.
-    pub no_sa_until: AtomicU64,
 }
 
 impl Freshness {
@@ -33,17 +34,17 @@ impl Freshness {
         Moment::load(&self.ports_changed)
     }
 
-    /// The same for names and locations.
-    pub fn addresses_changed(&self) -> Moment {
-        Moment::load(&self.addresses_changed)
+    /// Whether a name or location that was asked for then has seen no change to an address or a port since.
+    pub fn holds(&self, asked_at: Moment) -> bool {
+        asked_at > Moment::load(&self.addresses_changed)
     }
 
-    pub fn note_port_change(&self) {
+    pub(super) fn note_port_change(&self) {
         clock::now().raise(&self.ports_changed);
         self.note_address_change();
     }
 
-    pub fn note_address_change(&self) {
+    pub(super) fn note_address_change(&self) {
         clock::now().raise(&self.addresses_changed);
         self.epoch.fetch_add(1, Release);
     }

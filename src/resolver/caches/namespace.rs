@@ -35,7 +35,7 @@ impl Namespace {
 }
 
 /// Call just before and just after the calling thread may move.
-pub fn forget() {
+pub fn forget_namespace() {
     ANY_THREAD_MOVED.store(true, SeqCst);
     CURRENT.set(None);
 }

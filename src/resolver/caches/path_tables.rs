@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use drivers::clock;
+use drivers::settings::Settings;
 use drivers::table_file::{TableFile, TablePlace, Unusable};
 use drivers::table_memory::MappedTable;
 use once_cell::race::OnceBox;
@@ -10,19 +11,17 @@ use rustix::process::{Uid, geteuid};
 use tables::{Kind, PathTable};
 use wire::Moment;
 
-use crate::caches::Caches;
-
 /// How often misses look for a table that has appeared or been replaced.
 const RECHECK: Duration = Duration::from_secs(1);
 
 /// Neither is mapped before the first miss on a port with an SA.
 #[derive(Default)]
-pub struct Paths {
+pub struct PathTables {
     user: OnceBox<MappedTable>,
     system: OnceBox<MappedTable>,
 }
 
-impl Paths {
+impl PathTables {
     #[inline(always)]
     pub fn user(&self) -> Option<&PathTable> {
         self.user.get().map(|table| &**table)
@@ -36,22 +35,22 @@ impl Paths {
 
 /// When the files were last looked at, and by which user.
 #[derive(Default)]
-pub struct Files(Option<(Uid, Moment)>);
+pub struct TableFiles(Option<(Uid, Moment)>);
 
-impl Files {
-    pub fn follow_change_of_user(&mut self, caches: &Caches) {
-        if self.0.is_some_and(|(known, _)| known != geteuid()) {
-            self.attach(caches);
-        }
+impl TableFiles {
+    pub fn is_for_another_user(&self) -> bool {
+        self.0.is_some_and(|(known, _)| known != geteuid())
     }
 
-    pub fn attach(&mut self, caches: &Caches) {
-        let (Caches { paths, settings, .. }, user, now) = (caches, geteuid(), clock::coarse());
+    /// True if the process has changed its user since the last call.
+    pub(super) fn attach(&mut self, paths: &PathTables, settings: &Settings) -> bool {
+        let (user, now) = (geteuid(), clock::coarse());
         [paths.user(), paths.system()].into_iter().flatten().for_each(PathTable::catch_up);
         if self.0.is_some_and(|(known, at)| known == user && now < at + RECHECK) {
-            return;
+            return false;
         }
-        let is_new_user = self.0.replace((user, now)).is_none_or(|(known, _)| known != user);
+        let earlier_user = self.0.replace((user, now)).map(|(known, _)| known);
+        let is_new_user = earlier_user != Some(user);
 
         let place = TablePlace::user(&settings.table_dir);
         // A process that has dropped its privileges must let go of the table that it had.
@@ -67,6 +66,7 @@ impl Files {
             Ok(()) | Err(Unusable::Missing) => {}
             Err(cause) => log::warn!("{}: {cause}; it is ignored", place.path().display()),
         }
+        is_new_user && earlier_user.is_some()
     }
 }
 

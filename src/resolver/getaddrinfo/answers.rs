@@ -3,13 +3,15 @@
 use std::ffi::c_int;
 use std::io;
 use std::mem::offset_of;
+use std::sync::atomic::AtomicU64;
 
 use drivers::table_memory::private_table;
 use tables::{Reading, Table};
 use wire::{CheckedPath, Moment, PathData, PortSpace, SockAddr};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute, transmute_ref};
 
-use crate::{Name, Request, flag, key};
+use super::key;
+use super::request::{Name, Request, flag};
 
 const WORDS: usize = size_of::<Answer>() / 8;
 
@@ -58,7 +60,7 @@ pub struct AnswerHead {
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Answer {
-    pub(crate) validity: Validity,
+    pub(super) validity: Validity,
     head: AnswerHead,
     /// All zeros if there is none.
     route: PathData,
@@ -145,11 +147,18 @@ impl AnswerFields for &Answer {
     }
 }
 
-pub struct Answers(Table<'static, { key::WORDS }, WORDS>);
+pub struct Answers {
+    table: Table<'static, { key::WORDS }, WORDS>,
+    /// A wait for a route has run out, so no caller waits before this.
+    pub(super) no_waits_until: AtomicU64,
+    /// The host had no port with an SA, and sysfs need not be read again before this.
+    pub(super) no_sa_until: AtomicU64,
+}
 
 impl Answers {
     pub fn new() -> io::Result<Self> {
-        private_table(&[1 << 6, 1 << 8, 1 << 10, 1 << 12, 1 << 14]).map(Self)
+        let table = private_table(&[1 << 6, 1 << 8, 1 << 10, 1 << 12, 1 << 14])?;
+        Ok(Self { table, no_waits_until: AtomicU64::new(0), no_sa_until: AtomicU64::new(0) })
     }
 
     #[inline(always)]
@@ -157,18 +166,18 @@ impl Answers {
         key::with(
             request,
             #[inline(always)]
-            |head, rest| self.0.read(head, rest),
+            |head, rest| self.table.read(head, rest),
         )
     }
 
     pub fn name(&self, request: &Request) -> Option<Name> {
-        let answer: Answer = transmute!(key::with(request, |head, rest| self.0.get(&[head, rest].concat()))?);
+        let answer: Answer = transmute!(key::with(request, |head, rest| self.table.get(&[head, rest].concat()))?);
         Some(answer.name)
     }
 
     pub fn put(&self, request: &Request, answer: Answer) {
         if let Some(key) = key::with(request, |head, rest| Some([head, rest].concat())) {
-            self.0.put(&key, &transmute!(answer));
+            self.table.put(&key, &transmute!(answer));
         }
     }
 }

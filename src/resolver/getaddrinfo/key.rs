@@ -4,9 +4,10 @@
 
 use std::ffi::CStr;
 
-use crate::Request;
-use crate::namespace::Namespace;
 use wire::SockAddr;
+
+use super::request::Request;
+use crate::caches::Namespace;
 
 pub const WORDS: usize = HEAD + MOST_REST;
 /// All of a request for a short name from any source. Its size is fixed, so it takes no loop.
@@ -87,7 +88,7 @@ mod tests {
     use std::ffi::CString;
 
     use super::*;
-    use crate::Hints;
+    use crate::getaddrinfo::Hints;
 
     #[test]
     fn every_byte_of_a_name_and_its_place_count() {

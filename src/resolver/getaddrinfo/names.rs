@@ -1,63 +1,31 @@
 //! Names that ibacm's hosts file, or ibacm itself, knows.
 
-use std::fs;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::{Name, Request, flag};
-use drivers::clock;
 use drivers::hosts_file::Hosts;
-use drivers::ibacm;
-use drivers::settings::Settings;
 use drivers::sys::nss;
-use wire::Moment;
-use wire::{AF_IB, Gid, SockAddr};
+use drivers::{clock, ibacm};
+use wire::{AF_IB, Gid, Moment, SockAddr};
+
+use super::request::{Name, Request, flag};
+use crate::caches::HostsFile;
 
 /// Even a caller that waits for no route needs its name.
 const LEAST_IBACM_WAIT: Duration = Duration::from_millis(100);
 
-/// The file's inode, size and change time, if it exists.
-type Version = Option<[i64; 4]>;
-
-pub struct HostsFile {
-    /// `None` if the site uses none.
-    path: Option<PathBuf>,
-    loaded: Mutex<Option<(Version, Arc<Hosts>)>>,
+pub fn from_file(file: &HostsFile, request: &Request) -> Option<Name> {
+    let (node, asked_at) = (host_name(request)?, clock::now());
+    let hosts = file.current()?;
+    name_for(request, hosts.gid_of_name(node)?, Some(&hosts), asked_at)
 }
 
-impl HostsFile {
-    pub fn new(settings: &Settings) -> Self {
-        Self { path: settings.addr_preload.then(|| settings.addr_data_file.clone()), loaded: Mutex::default() }
-    }
-
-    pub fn current(&self) -> Option<Arc<Hosts>> {
-        let path = self.path.as_ref()?;
-        let version = fs::metadata(path).ok().map(|m| [m.ino() as i64, m.len() as i64, m.ctime(), m.ctime_nsec()]);
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        if loaded.as_ref().is_none_or(|(known, _)| *known != version) {
-            let (hosts, problems) = Hosts::load(path);
-            problems.iter().for_each(|problem| log::warn!("{problem}"));
-            *loaded = Some((version, Arc::new(hosts)));
-        }
-        loaded.as_ref().map(|(_, hosts)| hosts.clone())
-    }
-
-    pub fn name_from_file(&self, request: &Request) -> Option<Name> {
-        let (node, asked_at) = (host_name(request)?, clock::now());
-        let hosts = self.current()?;
-        name_for(request, hosts.gid_of_name(node)?, Some(&hosts), asked_at)
-    }
-
-    /// For a name that getaddrinfo(3) does not know.
-    pub fn name_from_ibacm(&self, request: &Request, wait: Duration) -> Option<Name> {
-        let (node, asked_at) = (host_name(request).filter(|_| ibacm::is_offered())?, clock::now());
-        let deadline = asked_at + wait.max(LEAST_IBACM_WAIT);
-        let gid = ibacm::gid_of_name(node, deadline).inspect_err(|error| log::debug!("ibacm: {error}")).ok()??;
-        name_for(request, gid, self.current().as_deref(), asked_at)
-    }
+/// For a name that getaddrinfo(3) does not know.
+pub fn from_ibacm(file: &HostsFile, request: &Request, wait: Duration) -> Option<Name> {
+    let (node, asked_at) = (host_name(request).filter(|_| ibacm::is_offered())?, clock::now());
+    let deadline = asked_at + wait.max(LEAST_IBACM_WAIT);
+    let gid = ibacm::gid_of_name(node, deadline).inspect_err(|error| log::debug!("ibacm: {error}")).ok()??;
+    name_for(request, gid, file.current().as_deref(), asked_at)
 }
 
 fn host_name<'a>(request: &Request<'a>) -> Option<&'a str> {

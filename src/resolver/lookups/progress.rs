@@ -1,14 +1,14 @@
 //! What a lookup reports to those who wait for it.
 
-use std::io;
 use std::sync::{Arc, OnceLock};
 
 use drivers::clock;
-use engine::{RouteError, Usable};
+use engine::Usable;
+use engine::addresses::{Finder, Location};
 use tables::Kind;
-use wire::{CheckedPath, Moment, PathFault};
+use wire::{CheckedPath, Moment};
 
-use crate::Location;
+use super::failure::Failure;
 
 /// Who answered one step of a lookup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,9 +23,13 @@ pub enum Source {
     Sa,
 }
 
-impl Source {
-    pub(crate) fn of(path: &Usable) -> Self {
-        path.table.map_or(Self::Sa, Self::Table)
+impl From<Finder> for Source {
+    fn from(finder: Finder) -> Self {
+        match finder {
+            Finder::Kernel => Self::Kernel,
+            Finder::HostsFile => Self::HostsFile,
+            Finder::Ibacm => Self::Ibacm,
+        }
     }
 }
 
@@ -55,62 +59,11 @@ pub struct Found {
 
 impl From<Usable> for Found {
     fn from(path: Usable) -> Self {
-        Self { record: path.record, source: Source::of(&path), seen_at: path.seen_at, expires: path.expires }
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("no neighbour answers for this address")]
-    NoNeighbour,
-    #[error("the source address is not this host's")]
-    ForeignSource,
-    #[error("the kernel cannot reach this address through an RDMA device: {0}")]
-    Unreachable(io::Error),
-    #[error("the address leads to no active InfiniBand or Omni-Path port in its partition")]
-    NoSa,
-    #[error("it is a broadcast or multicast address, which has no path")]
-    Broadcast,
-    #[error("the peer is beyond an InfiniBand router, so its route is left to the kernel")]
-    Routed,
-    #[error("the SA does not answer")]
-    SaSilent,
-    #[error("the SA has no path to this peer")]
-    NoPath,
-    #[error("the path query could not be sent: {0}")]
-    NotSent(io::Error),
-    #[error("the path that we read makes no sense, so programs get their route from librdmacm: {0}")]
-    Unreadable(PathFault),
-    #[error("{0}")]
-    Unavailable(&'static str),
-}
-
-impl Failure {
-    pub fn of_address(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::TimedOut => Self::NoNeighbour,
-            io::ErrorKind::AddrNotAvailable => Self::ForeignSource,
-            _ => Self::Unreachable(error),
-        }
-    }
-
-    /// The kernel reports every refusal by the SA as `EINVAL`.
-    pub fn of_route(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::TimedOut => Self::SaSilent,
-            io::ErrorKind::InvalidInput => Self::NoPath,
-            _ => Self::NotSent(error),
-        }
-    }
-}
-
-impl From<RouteError> for Failure {
-    fn from(error: RouteError) -> Self {
-        match error {
-            RouteError::NoPath => Self::NoPath,
-            RouteError::Unreadable(fault) => Self::Unreadable(fault),
-            RouteError::Silent => Self::SaSilent,
-            RouteError::NotSent(errno) => Self::NotSent(io::Error::from_raw_os_error(errno)),
+        Self {
+            record: path.record,
+            source: path.table.map_or(Source::Sa, Source::Table),
+            seen_at: path.seen_at,
+            expires: path.expires,
         }
     }
 }
@@ -123,12 +76,12 @@ pub struct Located {
 
 /// A lookup's results, as they come.
 #[derive(Default)]
-pub struct Ticket {
+pub struct Progress {
     located: OnceLock<Located>,
     outcome: OnceLock<Result<Found, Failure>>,
 }
 
-impl Ticket {
+impl Progress {
     pub(crate) fn failed(failure: Failure) -> Arc<Self> {
         Arc::new(Self { outcome: Err(failure).into(), ..Self::default() })
     }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use engine::addresses::NetworkChange;
 use engine::sa_client::{MadAddress, Packet, SaClient};
 use rdmaresolve_drivers::hosts_file::Hosts;
 use rdmaresolve_drivers::kernel_queries::KernelQuery;
@@ -11,7 +12,7 @@ use rdmaresolve_drivers::{nldev, rtnetlink};
 use wire::Moment;
 use wire::acm;
 use wire::mad::{SaReply, SaRequest};
-use wire::{Endpoints, Gid, PKey, PathQuery, SockAddr};
+use wire::{Gid, PKey, SockAddr};
 
 /// Returns how many parsers made sense of the bytes.
 pub fn feed_all(bytes: &[u8]) -> usize {
@@ -34,7 +35,7 @@ pub fn feed_all(bytes: &[u8]) -> usize {
         reply.path().map(|path| (path.mtu_bytes(), path.rate_gbps(), path.lifetime_seconds())).is_some(),
         reply.notice().is_some(),
         KernelQuery::parse(bytes).is_some_and(|query| query.wanted.is_some()),
-        matches!(rtnetlink::parse(bytes), Some(rtnetlink::Change::Neighbour(..) | rtnetlink::Change::Prefix(..))),
+        matches!(rtnetlink::parse(bytes), Some(NetworkChange::Neighbour(..) | NetworkChange::Prefix(..))),
         !nldev::parse(bytes).is_empty(),
         acm::parse_resolved(bytes).is_some(),
         acm::parse_endpoint(bytes).is_some(),
@@ -66,7 +67,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         netlink(28, &with(vec![0; 12], &[(0, 2)]), &[(1, &[192, 0, 2, 1]), (2, &[7; 20]), (3, &[0; 16])]),
         netlink(24, &with(vec![0; 12], &[(0, 2), (1, 24)]), &[(1, &[192, 0, 2, 0])]),
         netlink(5121, &[], &[(2, b"opa0\0"), (67, b"opa\0")]),
-        with(acm::query_sa(&PathQuery::general(Endpoints::default())), &[(24 + 54, 0x85)]),
+        with(acm::resolve_address(None, [192, 0, 2, 1].into()), &[(20, 0x10), (24 + 54, 0x85)]),
         with([acm::first_endpoint(), vec![0; 144]].concat(), &[(96, b'n')]),
         b"node1 fe80::1\n192.0.2.1 fe80::1 # note\n".to_vec(),
         b"ttl 1min 30s\nroute_wait=5\nlog /x\nqos off\n".to_vec(),

@@ -1,0 +1,103 @@
+//! All that the route engine remembers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use tables::hash;
+use wire::Moment;
+
+use super::interface::Action;
+use super::pending::{PathId, PendingPaths, Queues};
+use super::transactions::Transaction;
+use crate::judge::Evidence;
+use crate::timeout::Timeout;
+
+/// `W` names a waiting request, and `H` is whatever the driver needs in order to ask.
+pub struct RouteEngine<W, H> {
+    /// Tells this process from the others that share its table.
+    pub(super) process: u64,
+    pub(super) pending: PendingPaths<W, H>,
+    /// The path that each held request waits for.
+    pub(super) held: BTreeMap<W, PathId>,
+    pub(super) transactions: Vec<Transaction>,
+    pub(super) last_transaction: u64,
+    pub(super) actions: VecDeque<Action<W, H>>,
+    pub(super) times: Times,
+    /// How far we have read the announcements in our own table and in the service's.
+    pub(super) announcements_read: [u64; 2],
+    /// Among the requests that have been held since none last was.
+    pub(super) shortest_timeout: Timeout,
+    /// Whether the next free slot is reserved for this process.
+    pub(super) has_reservation: bool,
+    /// How long ibacm, or a service that has hung, may sit on a query before the SA sees it.
+    pub(super) listener_delay: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Times {
+    pub last_step: Moment,
+    pub last_request: Moment,
+    /// It means nothing while the engine is idle.
+    pub next_step: Moment,
+    /// When every pending path is next looked at.
+    pub next_review: Moment,
+    /// No query is sent before this, since a whole table is on its way.
+    pub paused_until: Moment,
+    /// After an unreadable reply, ids ask for themselves until then.
+    pub stands_aside_until: Moment,
+}
+
+impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
+    pub fn new(process: u64) -> Self {
+        Self {
+            process: hash(&[process]),
+            pending: PendingPaths::new(),
+            held: BTreeMap::new(),
+            transactions: Vec::new(),
+            last_transaction: 0,
+            actions: VecDeque::new(),
+            times: Times { next_step: Moment::NEVER, next_review: Moment::NEVER, ..Times::default() },
+            announcements_read: [0; 2],
+            shortest_timeout: Timeout::USUAL,
+            has_reservation: false,
+            listener_delay: Duration::ZERO,
+        }
+    }
+
+    pub fn next_action(&mut self) -> Option<Action<W, H>> {
+        self.actions.pop_front()
+    }
+
+    /// When to call `step`, if nothing happens before.
+    pub fn due_at(&self) -> Moment {
+        if self.is_idle() { Moment::NEVER } else { self.times.next_step }
+    }
+
+    pub fn holds_any(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty() && self.transactions.is_empty()
+    }
+
+    /// The request gets no answer. Its query goes on, for whoever asks next.
+    pub fn withdraw(&mut self, who: W) {
+        let Some(id) = self.held.remove(&who) else { return };
+        let Some(path) = self.pending.get(&id) else { return };
+        path.waiters.remove(&who);
+        if path.waiters.is_empty() {
+            self.pending.set_queues(&id, Queues::default());
+        }
+    }
+
+    /// Gives up every slot and transaction. Returns the requests that were held.
+    pub fn abandon(&mut self, evidence: &Evidence, now: Moment) -> impl Iterator<Item = W> + use<W, H> {
+        for mut transaction in self.transactions.drain(..) {
+            transaction.release_slot(evidence.own.traffic(transaction.key.ends.sgid, now));
+            self.actions.push_back(Action::Cancel(transaction.id));
+        }
+        self.pending = PendingPaths::new();
+        std::mem::take(&mut self.held).into_keys()
+    }
+}

@@ -1,0 +1,142 @@
+//! When to fetch a table of all the port's paths, and what to keep of it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tables::counters::Counter;
+use tables::{Lifetime, PathTable};
+use wire::mad::{SaReply, SaRequest};
+use wire::{Attachment, CheckedPath, Lid, Moment, PKey, PathFault, PathKey, PathRecord, Subnet};
+
+use super::state::{AwaitedTables, Topology, Upkeep};
+use super::usual_path::UsualPath;
+use crate::store;
+
+/// How long misses wait for a table that they have brought forward, before they are asked for singly again.
+const TABLE_WAIT: Duration = Duration::from_secs(15);
+/// A reply slower than this has queued behind other hosts'.
+const BUSY_REPLY: Duration = Duration::from_millis(100);
+
+impl Upkeep {
+    pub fn awaits_table(&self, now: Moment) -> bool {
+        self.awaited_tables.as_ref().is_some_and(|awaited| awaited.count != 0 && now < awaited.until)
+    }
+
+    /// The SA has given a path on demand. Returns how long it lasts. Enough such misses bring the fetch forward.
+    pub fn take_miss(&mut self, table: &PathTable, key: &PathKey, path: &PathRecord, now: Moment) -> Lifetime {
+        if self.may_fetch() && self.samples_speak_for(key) {
+            self.misses += 1;
+            if self.has_missed_enough(table, now) {
+                log::info!(
+                    "{}: {} misses have cost the SA what a table does: fetching all paths",
+                    self.port.name,
+                    self.misses
+                );
+                self.fetch(table, now);
+                if self.topology == Topology::Told {
+                    self.awaited_tables =
+                        Some(AwaitedTables { count: self.table_requests().len(), until: now + TABLE_WAIT });
+                }
+            }
+        }
+        self.lifetime_of(table, key, path)
+    }
+
+    fn has_missed_enough(&mut self, table: &PathTable, now: Moment) -> bool {
+        if self.misses < self.pacer.misses_worth_a_table(false) {
+            return false;
+        }
+        let is_busy =
+            table.existing_traffic(self.port.gid).is_some_and(|traffic| traffic.timing(now).recent > BUSY_REPLY);
+        self.misses >= *self.fetch_after_misses.get_or_insert_with(|| self.pacer.misses_worth_a_table(is_busy))
+    }
+
+    /// The switch's highest LID bounds the subnet. Without it, our own LID is a random draw from those in use.
+    pub(super) fn take_size(&mut self, top: Option<Lid>, now: Moment) {
+        let Subnet { lid, sm_lid, lmc } = self.port.subnet;
+        let lids = top.map_or(2 * lid.max(sm_lid), |top| lid.max(top.get().into()));
+        self.pacer.ports.get_or_insert(lids >> lmc);
+        self.plan_fetch(now);
+    }
+
+    pub(super) fn plan_fetch(&mut self, now: Moment) {
+        if !self.may_fetch() {
+            self.fetch_at = None;
+        } else if self.fetch_at.is_none() {
+            let due = *self.fetch_at.insert(self.pacer.refill_at(self.table_requests().len(), now));
+            log::info!("{}: will fetch all paths {:.1} s from now", self.port.name, due.since(now).as_secs_f64());
+        }
+    }
+
+    fn may_fetch(&self) -> bool {
+        self.is_general() && self.pacer.ports.is_some() && self.topology != Topology::NotAsked
+    }
+
+    /// OpenSM logs an error for each port that it cannot reach in the partition that a query names, and only
+    /// a full member of the default partition reaches all. A query that names none gets each port in the
+    /// first partition that it shares with ours.
+    fn table_requests(&self) -> Vec<SaRequest> {
+        let is_default = |(pkey, _): &(PKey, Attachment)| *pkey == PKey::DEFAULT;
+        let mut requests = Vec::new();
+        if self.port.partitions.iter().any(is_default) {
+            requests.push(SaRequest::AllPaths(self.port.gid, Some(PKey::DEFAULT)));
+        }
+        if !self.port.partitions.iter().all(is_default) {
+            requests.push(SaRequest::AllPaths(self.port.gid, None));
+        }
+        requests
+    }
+
+    pub(super) fn fetch(&mut self, table: &PathTable, now: Moment) {
+        let requests = self.table_requests();
+        table.counters().add(Counter::BulkQueries, requests.len() as u64);
+        self.fetch_at = Some(self.pacer.fetched(requests.len(), now));
+        (self.misses, self.fetch_after_misses) = (0, None);
+        self.to_send.extend(requests);
+    }
+
+    pub(super) fn take_table(&mut self, table: &PathTable, reply: &SaReply, asked_at: Moment, now: Moment) {
+        self.learn_usual_paths(table, reply);
+        let (mut loaded, mut last_peer) = (BTreeMap::<PKey, u32>::new(), None);
+        for record in reply.paths() {
+            // With LMC a peer may have several paths in a row, and a query for one gets the first.
+            let is_first = last_peer.replace(record.dgid) != Some(record.dgid);
+            match self.check(record).filter(|_| is_first) {
+                None => {}
+                Some((key, Err(fault))) => table.counters().add(store::refuse(&key, fault), 1),
+                Some((key, Ok(path))) => {
+                    self.store(table, &key, Some(path), asked_at, now);
+                    *loaded.entry(path.pkey).or_default() += 1;
+                }
+            }
+        }
+        // A limited member's table is small, and says little about what the other nodes fetch.
+        let count = loaded.values().sum();
+        let has_every_port = self.table_requests() == [SaRequest::AllPaths(self.port.gid, Some(PKey::DEFAULT))];
+        if has_every_port || self.pacer.ports < Some(count) {
+            self.pacer.ports = Some(count);
+        }
+        for (pkey, count) in loaded {
+            log::info!("{}: loaded {count} paths in partition {pkey}", self.port.name);
+        }
+    }
+
+    /// A whole table replaces what we took to be usual.
+    fn learn_usual_paths(&mut self, table: &PathTable, reply: &SaReply) {
+        let mut found = BTreeMap::<PKey, UsualPath>::new();
+        for path in reply.paths().filter_map(|record| self.check(record)?.1.ok()).filter(|path| path.dgid != path.sgid)
+        {
+            found.entry(path.pkey).and_modify(|usual| *usual = usual.with(&path)).or_insert(UsualPath::of(&path));
+        }
+        for (pkey, usual) in found {
+            let old = self.usual_paths.get(&pkey).copied().unwrap_or(UsualPath::Mixed);
+            self.set_usual_path(table, pkey, Some(old), usual);
+        }
+    }
+
+    /// `None` if a table's record is not ours to keep.
+    fn check(&self, record: PathRecord) -> Option<(PathKey, Result<CheckedPath, PathFault>)> {
+        let key = self.general_key(self.port.gid, record.dgid, record.pkey)?;
+        Some((key, CheckedPath::new(PathRecord { pkey: record.pkey.as_full(), ..record }, &key)))
+    }
+}

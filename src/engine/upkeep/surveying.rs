@@ -1,0 +1,120 @@
+//! Running surveys: reading the QoS bit, drawing samples from the table, and acting on what they show.
+
+use std::time::Duration;
+
+use tables::counters::Counter;
+use tables::{Entry, PathTable};
+use wire::mad::SaRequest;
+use wire::{CheckedPath, Lid, Moment, PKey, PathKey, PathQuery, PathRecord};
+
+use super::state::{Qos, Surveying, Upkeep};
+use super::survey::{Finding, SAMPLES, Survey};
+use crate::store;
+
+/// After a survey that the SA did not answer. It doubles with each further one.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+impl Upkeep {
+    /// Someone needs a path that the table lacks, so the first survey does not wait its turn.
+    pub fn note_miss(&mut self, key: &PathKey, now: Moment) {
+        self.sources.insert(key.ends.sgid);
+        if self.qos == Qos::NotAsked && self.unanswered_surveys == 0 && matches!(self.surveying, Surveying::Due(_)) {
+            self.surveying = Surveying::Due(now);
+        }
+    }
+
+    pub(super) fn begin_survey(&mut self, now: Moment) {
+        let partitions = self.port.partitions.iter().map(|(pkey, _)| pkey.as_full()).collect();
+        self.surveying = Surveying::Running(Survey::new(partitions, now));
+        self.to_send.push_back(SaRequest::ClassPortInfo);
+    }
+
+    pub(super) fn postpone_survey(&mut self, now: Moment) {
+        log::warn!("{}: the SA does not answer our survey", self.port.name);
+        let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.unanswered_surveys)).min(LONGEST_PAUSE);
+        self.unanswered_surveys += 1;
+        self.surveying = Surveying::Due(now + pause.mul_f64(0.5 + self.pacer.random.f64() / 2.0));
+    }
+
+    pub(super) fn take_qos(&mut self, table: &PathTable, qos: Qos, now: Moment) {
+        let (was_general, before) = (self.is_general(), self.qos);
+        (self.qos, self.unanswered_surveys) = (qos, 0);
+        // The table that an earlier service left may be from when QoS was off.
+        if !self.is_general() && (was_general || before == Qos::NotAsked) {
+            self.flush(table, now);
+        }
+        if qos != before && self.is_general() {
+            log::info!("{}: QoS is off: paths last while samples agree with them", self.port.name);
+        } else if qos != before {
+            log::info!("{}: paths depend on the service (QoS): caching on demand for ttl", self.port.name);
+        }
+        if before == Qos::NotAsked {
+            self.to_send.push_back(SaRequest::Link(Lid((self.port.subnet.lid as u16).into())));
+        }
+        self.plan_fetch(now);
+    }
+
+    /// Asks for the next sample, or ends the survey.
+    pub(super) fn continue_survey(&mut self, table: &PathTable, now: Moment) {
+        let mut survey = match std::mem::replace(&mut self.surveying, Surveying::Due(now)) {
+            Surveying::Running(survey) => survey,
+            due => return self.surveying = due,
+        };
+        let mut random = self.pacer.random.fork();
+        let sample =
+            if self.is_general() { survey.next_sample(|pkey| self.draw(table, pkey, random.usize(..))) } else { None };
+        if let Some(key) = sample {
+            self.to_send.push_back(SaRequest::Path(key.query()));
+            table.counters().add(Counter::SaQueries, 1);
+            self.surveying = Surveying::Running(survey);
+        } else {
+            let requests = 1 + SAMPLES * self.usual_paths.len().max(1);
+            self.surveying = Surveying::Due(self.pacer.next_survey_at(requests, survey.began).max(now));
+        }
+    }
+
+    /// A sample speaks for the others only if it is as old as what we know of them: a path from before the
+    /// last sample, or else the oldest. A later one would agree even if all the rest were stale.
+    fn draw(&self, table: &PathTable, pkey: PKey, start: usize) -> Option<(PathKey, Entry)> {
+        let paths = || self.sampled_paths(table, pkey, start);
+        let sampled_at = table.sampled_at(&paths().next()?.0);
+        let old = paths().find(|(_, entry)| entry.asked_at <= sampled_at);
+        old.or_else(|| paths().min_by_key(|(_, entry)| entry.asked_at))
+    }
+
+    /// `fresh` is `None` if the SA has no path. True if the sample renews its partition's paths.
+    pub(super) fn take_sample(
+        &mut self,
+        table: &PathTable,
+        query: PathQuery,
+        asked_at: Moment,
+        fresh: Option<PathRecord>,
+        now: Moment,
+    ) -> bool {
+        let (Some(key), Surveying::Running(survey)) = (self.key(query), &mut self.surveying) else { return false };
+        let fresh = match fresh.map(|record| CheckedPath::new(record, &key)).transpose() {
+            Ok(fresh) => fresh,
+            Err(fault) => {
+                table.counters().add(store::refuse(&key, fault), 1);
+                return false;
+            }
+        };
+        let (finding, began) = (survey.compare(fresh.map(|path| *path)), survey.began);
+        match finding {
+            Finding::TableDiffers => {
+                log::info!("{}: a sample differs from the table: dropping its paths", self.port.name);
+                self.flush(table, now);
+            }
+            Finding::PartitionAgrees => {
+                if table.sampled_at(&key) <= table.port_doubted_at(&key.ends) {
+                    log::info!("{}: a sample agrees with the paths of partition {}", self.port.name, key.ends.pkey);
+                }
+                table.note_sample(&key, began);
+            }
+            Finding::Nothing => {}
+        }
+        self.store(table, &key, fresh, asked_at, now);
+        finding == Finding::PartitionAgrees
+    }
+}

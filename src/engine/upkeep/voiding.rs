@@ -1,0 +1,71 @@
+//! What a trap, a flush or a change of the port drops from the service's table.
+
+use tables::counters::Counter;
+use tables::{Entry, Lifetime, PathTable};
+use wire::mad::{Notice, SaRequest, trap};
+use wire::{Gid, Moment};
+
+use super::state::{Surveying, Upkeep};
+use super::survey::REQUESTS_FOR_ONE_PARTITION;
+
+pub const TRAPS: [u16; 4] = [trap::PATHS_INVALID, trap::PATHS_RECOMPUTED, trap::PORT_APPEARED, trap::PORT_VANISHED];
+/// Each reboot costs the SM two reports to every subscriber.
+const MOST_PORTS_FOR_TRAPS: u32 = 512;
+
+impl Upkeep {
+    /// Call once the switch has told the subnet's size.
+    pub(super) fn subscribe_if_small(&mut self) {
+        if self.port.hears_traps && self.pacer.ports.is_some_and(|ports| ports <= MOST_PORTS_FOR_TRAPS) {
+            self.to_send.extend(TRAPS.map(SaRequest::Subscribe));
+            self.is_subscribed = true;
+        }
+    }
+
+    /// A trap spares a probe's wait, and nothing depends on its coming.
+    pub fn hear_trap(&mut self, table: &PathTable, notice: &Notice, now: Moment) {
+        log::debug!("{}: trap {} for {}", self.port.name, notice.trap, notice.gid);
+        match notice.trap {
+            trap::PATHS_INVALID | trap::PATHS_RECOMPUTED => {
+                self.doubt(table, now);
+                let soon = self.pacer.first_survey_at(REQUESTS_FOR_ONE_PARTITION, now);
+                self.surveying = match self.surveying {
+                    Surveying::Due(at) => Surveying::Due(at.min(soon)),
+                    Surveying::Running(_) => Surveying::Due(soon),
+                };
+            }
+            trap::PORT_APPEARED | trap::PORT_VANISHED => self.forget_peer(table, notice.gid, now),
+            _ => {}
+        }
+    }
+
+    fn forget_peer(&self, table: &PathTable, peer: Gid, now: Moment) {
+        table.note_peer_change(peer, now);
+        table.counters().add(Counter::Invalidations, 1);
+        for &source in &self.sources {
+            for key in self.port.partitions.iter().filter_map(|&(pkey, _)| self.general_key(source, peer, pkey)) {
+                if table.get(&key).is_some() {
+                    table.put(&key, Entry::from_sa(None, Moment::PAST, Lifetime::Ttl));
+                }
+            }
+        }
+    }
+
+    /// Drops every path of this port.
+    pub fn flush(&mut self, table: &PathTable, now: Moment) {
+        for &source in &self.sources {
+            table.note_port_change(source, now);
+        }
+        table.counters().add(Counter::Invalidations, 1);
+        self.usual_paths.clear();
+        self.fetch_at = None;
+        self.plan_fetch(now);
+    }
+
+    /// Suspends every path of this port. Those that samples speak for return when a survey agrees with them.
+    pub fn doubt(&self, table: &PathTable, now: Moment) {
+        for &source in &self.sources {
+            table.doubt_port(source, now);
+        }
+        table.counters().add(Counter::Invalidations, 1);
+    }
+}

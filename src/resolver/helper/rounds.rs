@@ -1,0 +1,97 @@
+//! The thread's loop.
+
+use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use drivers::clock;
+use drivers::sys::descriptor::wait;
+use wire::Moment;
+
+use super::work::{Background, State, Work};
+use crate::caches::HELPER_IDLE_LIMIT;
+use crate::lookups::Tools;
+
+/// How often it checks for events and publishes counts when nothing wakes it.
+const TICK: Duration = Duration::from_millis(250);
+
+pub fn run(background: Background, generation: u64) {
+    let now = clock::now();
+    let mut rounds = Rounds { generation, next_tick: now + TICK, last_used: now };
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        let mut ready = Vec::new();
+        loop {
+            let Some((fds, until)) = rounds.run_one(&mut background.lock(), &ready) else { break };
+            ready = wait(&fds, until.since(clock::now()));
+        }
+    }));
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        let mut work = background.lock();
+        if work.state.duty.is_held_by(generation) {
+            work.relieve_helper();
+        }
+    }));
+}
+
+/// What the thread remembers between rounds.
+struct Rounds {
+    generation: u64,
+    next_tick: Moment,
+    last_used: Moment,
+}
+
+impl Rounds {
+    /// Does all that is due. Returns what to wait for next, or `None` when the thread should end.
+    fn run_one(&mut self, work: &mut Work, ready: &[RawFd]) -> Option<(Vec<RawFd>, Moment)> {
+        if !work.state.duty.is_held_by(self.generation) {
+            return None;
+        }
+        let (began, is_ready) = (clock::now(), |fd: RawFd| ready.contains(&fd));
+        let is_tick = began >= self.next_tick;
+        let was_woken = work.state.duty.fd().is_some_and(is_ready);
+        work.state.duty.begin_round(is_tick || was_woken).ok()?;
+        if is_tick || work.state.watch.fds().any(is_ready) {
+            work.state.watch.check(work.background.caches);
+        }
+        if is_tick && !self.tick(work, began) {
+            return None;
+        }
+        if !work.state.is_idle() || work.state.routes.private_ids().fd().is_some_and(is_ready) {
+            advance(work);
+        }
+
+        let State { routes, lookups, watch, duty, .. } = &mut *work.state;
+        let due_at = if lookups.can_start() { began } else { self.next_tick.min(routes.engine().due_at()) };
+        let wakes_at = duty.end_round(due_at, routes.engine().holds_any(), began);
+        let fds = duty.fd().into_iter().chain(watch.fds()).chain(routes.private_ids().fd()).chain(lookups.fds());
+        Some((fds.collect(), wakes_at))
+    }
+
+    /// False if the thread has been idle for long enough.
+    fn tick(&mut self, work: &mut Work, now: Moment) -> bool {
+        let caches = work.background.caches;
+        self.next_tick = now + TICK;
+        caches.publish_hits();
+        if work.state.files.is_for_another_user() {
+            work.attach_tables();
+        }
+        work.ids().retry_turned_away();
+        if caches.freshness.take_used() || !work.state.is_idle() {
+            self.last_used = now;
+        }
+        now.since(self.last_used) < HELPER_IDLE_LIMIT
+    }
+}
+
+/// Whatever has come is taken before the route engine looks at the time.
+fn advance(work: &mut Work) {
+    let caches = work.background.caches;
+    let State { routes, lookups, watch, files, duty, .. } = &mut *work.state;
+    let events = routes.poll();
+    lookups.advance(&mut Tools { caches, routes, watch, files, namespace: duty.namespace }, events);
+    work.ids().collect_replies();
+    work.act();
+    work.state.routes.step(caches);
+    work.act();
+    work.background.notify_waiters();
+}

@@ -1,0 +1,195 @@
+//! Everything that a miss may change, behind one lock.
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use drivers::clock;
+use drivers::sys::descriptor::Descriptor;
+use drivers::sys::thread::Thread;
+use drivers::ucma::KernelId;
+use engine::{Need, RouteError};
+use wire::{Moment, Target};
+
+use super::duty::Duty;
+use crate::caches::{Caches, Namespace, TableFiles};
+use crate::ids::{Connection, HelperFitness, Ids, WaitingId, WaitingIds};
+use crate::lookups::{Failure, Lookups, Progress};
+use crate::route_driver::{Client, Notice, Route, RouteDriver};
+use crate::watch::Watch;
+
+pub struct State {
+    pub(super) routes: RouteDriver,
+    pub(super) ids: WaitingIds,
+    pub(super) lookups: Lookups,
+    pub(super) watch: Watch,
+    pub(super) files: TableFiles,
+    pub(super) duty: Duty,
+}
+
+impl State {
+    pub fn waiting_ids(&self) -> &WaitingIds {
+        &self.ids
+    }
+
+    pub fn wants_devices(&self) -> bool {
+        self.watch.devices.any_wanted()
+    }
+
+    pub fn has_helper(&self) -> bool {
+        self.duty.is_taken()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.routes.engine().is_idle() && self.lookups.is_empty() && !self.ids.needs_helper()
+    }
+
+    /// Whether anyone waits for the helper. An id that carries its own query does not.
+    pub(super) fn is_relied_on(&self) -> bool {
+        self.routes.engine().holds_any() || !self.lookups.is_empty() || self.ids.needs_helper()
+    }
+}
+
+pub struct Helper {
+    state: Mutex<State>,
+    /// Signalled when something that a caller may be waiting for has happened.
+    progress: Condvar,
+}
+
+impl Helper {
+    pub fn new() -> Self {
+        let (ids, lookups, watch, files, duty) = Default::default();
+        Self {
+            state: Mutex::new(State { routes: RouteDriver::new(), ids, lookups, watch, files, duty }),
+            progress: Condvar::new(),
+        }
+    }
+}
+
+/// The way to the lock.
+#[derive(Clone, Copy)]
+pub struct Background {
+    pub caches: &'static Caches,
+    helper: &'static Helper,
+}
+
+impl Background {
+    #[inline(always)]
+    pub fn new(caches: &'static Caches, helper: &'static Helper) -> Self {
+        Self { caches, helper }
+    }
+
+    /// A panic under this lock can cost a lookup, but leaves nothing that would give a wrong answer.
+    pub fn lock(self) -> Work {
+        Work { background: self, state: self.helper.state.lock().unwrap_or_else(PoisonError::into_inner) }
+    }
+
+    /// For work that may open a device or start the helper. The dynamic loader is never entered under the
+    /// lock, or by the helper: a library's constructor holds the loader's lock, and may be waiting for either.
+    pub fn lock_after_loading(self) -> Work {
+        drivers::verbs::load();
+        Thread::prepare();
+        self.lock()
+    }
+
+    /// Returns with the lock held, when the condition has ceased or the deadline has come.
+    pub fn wait_while(self, deadline: Moment, condition: impl Fn(&State) -> bool) -> Work {
+        let waited =
+            self.helper
+                .progress
+                .wait_timeout_while(self.lock().state, deadline.since(clock::now()), |state| condition(state));
+        Work { background: self, state: waited.unwrap_or_else(PoisonError::into_inner).0 }
+    }
+
+    pub fn notify_waiters(self) {
+        self.helper.progress.notify_all();
+    }
+}
+
+/// The lock, held.
+pub struct Work {
+    pub(super) background: Background,
+    pub(super) state: MutexGuard<'static, State>,
+}
+
+impl Work {
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn watch(&mut self) -> &mut Watch {
+        &mut self.state.watch
+    }
+
+    /// Call [`Work::act`] after anything that reaches the engine.
+    pub fn ids(&mut self) -> Ids<'_> {
+        let State { ids, routes, .. } = &mut *self.state;
+        ids.with(routes, self.background.caches)
+    }
+
+    pub fn start_route(&mut self, connection: &Connection, route: Route) -> Option<io::Result<()>> {
+        let State { ids, routes, duty, .. } = &mut *self.state;
+        let result = ids.with(routes, self.background.caches).start(connection, route, &mut duty.fitness);
+        self.act();
+        result
+    }
+
+    pub fn take_back(&mut self, id: WaitingId, kernel: KernelId) {
+        let State { ids, routes, duty, .. } = &mut *self.state;
+        ids.with(routes, self.background.caches).take_back(id, kernel, &mut duty.fitness);
+        self.act();
+    }
+
+    /// A helper must be on duty.
+    pub fn start_lookup(&mut self, target: &Target, need: Need) -> Arc<Progress> {
+        if self.state.duty.namespace != Namespace::current() {
+            return Progress::failed(Failure::Unavailable("the helper thread is in another namespace"));
+        }
+        self.wake_helper();
+        self.state.lookups.request(self.background.caches, target, need)
+    }
+
+    pub fn wake_helper(&mut self) {
+        self.state.duty.wake();
+    }
+
+    pub fn attach_tables(&mut self) {
+        let has_changed_user = self.background.caches.attach_tables(&mut self.state.files);
+        if has_changed_user && self.state.duty.is_taken() {
+            self.state.duty.fitness = HelperFitness::Outdated;
+        }
+    }
+
+    /// Does what the route engine has decided, and hands each answer to the id or lookup that it is for.
+    pub fn act(&mut self) {
+        let mut has_answered = false;
+        while let Some(notice) = self.state.routes.next_notice(self.background.caches) {
+            has_answered |= matches!(notice, Notice::Answer(..));
+            match notice {
+                Notice::Answer(Client::Id(handle), answer) => self.ids().answer(handle, answer),
+                Notice::Answer(Client::Lookup(id), answer) => self.state.lookups.answer(id, answer),
+                Notice::Cancelled(query) => self.state.ids.stop_listening_for(query),
+            }
+        }
+        if has_answered {
+            self.background.notify_waiters();
+        }
+        let due_at = self.state.routes.engine().due_at();
+        self.state.duty.wake_by(due_at);
+    }
+
+    /// Settles whatever depended on the thread. Returns what `Duty::relieve` does.
+    pub(super) fn relieve_helper(&mut self) -> Option<Descriptor> {
+        self.background.caches.freshness.set_watched_until(Moment::PAST);
+        let wakeup = self.state.duty.relieve();
+        self.act();
+        for client in self.state.routes.abandon(self.background.caches) {
+            if let Client::Id(handle) = client {
+                self.ids().answer(handle, Err(RouteError::NotSent(libc::ECANCELED)));
+            }
+        }
+        self.act();
+        self.state.lookups.abandon();
+        self.background.notify_waiters();
+        wakeup
+    }
+}

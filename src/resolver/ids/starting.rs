@@ -1,0 +1,110 @@
+//! Bringing an id's request to the engine, and doing as it says.
+
+use std::io;
+
+use drivers::clock;
+use drivers::sys::descriptor::FileId;
+use drivers::ucma::KernelId;
+use engine::held_id::Ending;
+use engine::{Admission, Caller, Evidence, Outcome};
+
+use super::connection::Connection;
+use super::note::IdState;
+use super::waiting::{Ids, Wait, WaitingId};
+use crate::route_driver::{Client, Route};
+
+/// Whether the helper can be counted on to finish an id.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum HelperFitness {
+    /// There is none, or it has a scheduling class in which it may starve.
+    #[default]
+    Unfit,
+    Fit,
+    /// The process has changed its credentials, so the kernel lets the helper use none of the caller's ids.
+    Outdated,
+}
+
+impl Ids<'_> {
+    /// Sees to it that the id gets exactly one event, without waiting. `None` leaves it to librdmacm.
+    pub fn start(
+        &mut self,
+        connection: &Connection,
+        route: Route,
+        helper: &mut HelperFitness,
+    ) -> Option<io::Result<()>> {
+        let (evidence, kernel) = (self.caches.evidence()?, connection.kernel);
+        // While an id is held, its channel is known to be open to the helper.
+        let proven = self.waiting.held_channel(kernel.channel);
+        let channel_file = proven.or_else(|| FileId::of(kernel.channel).ok())?;
+        let id = WaitingId { address: connection.address, kernel, channel_file, route, wait: Wait::Held };
+        // An id that had this handle was closed behind our back.
+        self.end_wait(kernel.handle, Outcome::Abandoned);
+
+        let promised = if route.request.caller == Caller::PromisedId { IdState::PROMISED } else { 0 };
+        // Once its event is queued, another thread may fetch that and destroy the id. So the note comes first.
+        Some(match self.admit(&evidence, &id, proven.is_some(), helper, route.request.since) {
+            Admission::Hit(usable) => connection.set_path(&usable),
+            Admission::Held => {
+                log::debug!("route to {}: asking the SA or the peer", route.target.destination);
+                connection.note.set(IdState::WAITING | IdState::WAS_HELD | promised, true);
+                self.waiting.insert(id);
+                Ok(())
+            }
+            Admission::OwnQuery(query) => {
+                log::debug!("route to {}: asking the SA", route.target.destination);
+                connection.note.set(IdState::WAITING | promised, true);
+                self.waiting.insert(WaitingId { wait: Wait::Asking(query), ..id });
+                let asked = kernel.resolve_route(route.request.timeout.0);
+                if asked.is_err() {
+                    self.end_wait(kernel.handle, Outcome::Abandoned);
+                    connection.note.set(IdState::WAITING | IdState::PROMISED, false);
+                }
+                asked
+            }
+        })
+    }
+
+    /// Goes on with an id that was let go of in order to move, and is now `kernel`.
+    pub fn take_back(&mut self, id: WaitingId, kernel: KernelId, helper: &mut HelperFitness) {
+        let (Ok(channel_file), Some(evidence)) = (FileId::of(kernel.channel), self.caches.evidence()) else { return };
+        let (id, ask_itself) =
+            (WaitingId { kernel, channel_file, ..id }, Ending::AskItself(id.route.request.timeout.0));
+        match id.wait {
+            Wait::Asking(_) => {}
+            Wait::Posted { status, .. } => self.finish(id, Ending::PostError(status)),
+            Wait::TurnedAway => self.finish(id, ask_itself),
+            Wait::Held => match self.admit(&evidence, &id, false, helper, clock::now()) {
+                Admission::Hit(usable) => self.finish(id, Ending::SetPath(usable.record)),
+                Admission::Held => self.waiting.insert(id),
+                // Its ToS may have changed meanwhile, so we do not learn from its query.
+                Admission::OwnQuery(query) => {
+                    self.routes.report(self.caches, query, Outcome::Abandoned);
+                    self.finish(id, ask_itself);
+                }
+            },
+        }
+    }
+
+    /// If this thread may use both the id and the helper's channel, so may the helper.
+    fn admit(
+        &mut self,
+        evidence: &Evidence,
+        id: &WaitingId,
+        is_proven: bool,
+        helper: &mut HelperFitness,
+        now: wire::Moment,
+    ) -> Admission {
+        self.routes.request(
+            evidence,
+            Client::Id(id.kernel.handle),
+            id.route,
+            |private_ids| {
+                if !is_proven && *helper == HelperFitness::Fit && !private_ids.channel_is_usable() {
+                    *helper = HelperFitness::Outdated;
+                }
+                (is_proven || *helper == HelperFitness::Fit) && id.kernel.lacks_route()
+            },
+            now,
+        )
+    }
+}

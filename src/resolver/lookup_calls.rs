@@ -1,0 +1,121 @@
+//! What an application's thread does to start a lookup and to wait for it. That includes opening devices, which
+//! needs `malloc` and librdmacm, and so is not for the helper.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use drivers::clock;
+use drivers::port::Port;
+use drivers::verbs::PortEvents;
+use engine::Need;
+use engine::addresses::AddressEngine;
+use wire::{Moment, Target};
+
+use crate::helper::Background;
+use crate::lookups::{Failure, Progress};
+
+/// Gives the command descriptor of librdmacm's context for a port's device, opening that if need be.
+pub type LendContext = fn(&Port) -> Option<RawFd>;
+
+#[derive(Clone, Copy)]
+pub struct LookupCalls {
+    background: Background,
+    lend_context: &'static LendContext,
+}
+
+impl LookupCalls {
+    #[inline(always)]
+    pub(crate) fn new(background: Background, lend_context: &'static LendContext) -> Self {
+        Self { background, lend_context }
+    }
+
+    /// Starts to find the target's path, in the background.
+    pub fn start(self, target: &Target, need: Need) -> Arc<Progress> {
+        let mut work = self.background.lock_after_loading();
+        if work.keep_watching().is_err() {
+            return Progress::failed(Failure::Unavailable("the helper thread cannot be started"));
+        }
+        let (progress, wants_devices) = (work.start_lookup(target, need), work.state().wants_devices());
+        drop(work);
+        if wants_devices {
+            self.open_devices();
+        }
+        progress
+    }
+
+    /// Waits for a condition on lookups' progress. False if the deadline came first. The wait is for the fabric,
+    /// so the time that it takes to open a device is added.
+    pub fn wait_until(self, mut deadline: Moment, holds: impl Fn() -> bool) -> bool {
+        loop {
+            let work = self.background.wait_while(deadline, |state| !holds() && !state.wants_devices());
+            let wants_devices = work.state().wants_devices();
+            drop(work);
+            if holds() || !wants_devices {
+                return holds();
+            }
+            let began = clock::now();
+            self.open_devices();
+            deadline = deadline + clock::now().since(began);
+        }
+    }
+
+    /// Looks up many targets, a bounded number at a time, and reports each in order with its tag. One that
+    /// is unfinished at the deadline goes on, if it had begun.
+    pub fn prefetch<T>(
+        self,
+        targets: impl Iterator<Item = (T, Target)>,
+        deadline: Moment,
+        mut report: impl FnMut(T, &Progress),
+    ) {
+        self.prepare_devices(&Port::with_sa().filter(|port| port.subnet().is_some()).collect::<Vec<_>>());
+        let mut unstarted = targets.map(|(tag, target)| (tag, self.start(&target, Need::Hint)));
+        let mut started: VecDeque<_> = unstarted.by_ref().take(AddressEngine::MOST_QUEUED / 2).collect();
+        while let Some((tag, progress)) = started.pop_front() {
+            self.wait_until(deadline, || progress.outcome().is_some());
+            report(tag, &progress);
+            started.extend(unstarted.next());
+        }
+    }
+
+    /// Starts the helper, and catches up on events. False if the host has no port with an SA.
+    pub(crate) fn watch_fabric(self, will_wait: bool) -> bool {
+        let mut work = self.background.lock_after_loading();
+        let ports = (!work.state().has_helper()).then(|| Port::with_sa().collect::<Vec<_>>());
+        if ports.as_ref().is_some_and(Vec::is_empty) {
+            return false;
+        }
+        let is_watching = work.keep_watching().is_ok();
+        drop(work);
+        // Of several devices, a later call opens the one that the lookup turns out to need.
+        let of_only_device = ports.filter(|ports| ports.iter().all(|port| port.device == ports[0].device));
+        if let Some(ports) = of_only_device.filter(|_| is_watching && !will_wait) {
+            self.prepare_devices(&ports);
+        }
+        true
+    }
+
+    /// Opens the devices of these ports now, for lookups that nobody will wait for.
+    fn prepare_devices(self, ports: &[Port]) {
+        let mut work = self.background.lock_after_loading();
+        for port in ports {
+            work.watch().devices.listen_to(port, None, self.background.caches.settings.ttl);
+        }
+        drop(work);
+        self.open_devices();
+    }
+
+    /// Call without the lock.
+    fn open_devices(self) {
+        let wanted = self.background.lock().watch().devices.wanted();
+        for (port, is_first_time) in wanted {
+            // If we lost its stream of events, the host may have closed librdmacm's descriptors as well.
+            let lent = if is_first_time { (self.lend_context)(&port) } else { None };
+            let beside = lent.and_then(|fd| PortEvents::beside(&port.device, fd).ok());
+            let opened = beside.map_or_else(|| PortEvents::open(&port.device), Ok);
+            let mut work = self.background.lock();
+            work.watch().devices.add(&port.device, opened);
+            work.wake_helper();
+        }
+    }
+}
