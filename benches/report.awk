@@ -78,6 +78,28 @@ function jobs(    n, s) {
     }
 }
 
+function adverse(row, title) {
+    print "| " title " | " cell(row "_resolved", "stock") " | " number(median(row "_ms", "stock")) " | " cell(row "_resolved", "ours") " | " number(median(row "_ms", "ours")) " |"
+}
+
+function adversity() {
+    print "\n### Slow, lossy and silent SAs, measured in the lab\n"
+    print "| Situation | Stock: routes | ms | Ours: routes | ms |\n|---|---|---|---|---|"
+    adverse("burst_of_128", "Idle SA, 128 peers at once")
+    adverse("burst_of_1000", "Idle SA, 1,000 peers at once")
+    adverse("slow_and_lossy", "Replies take 600 ms and a tenth are lost, 200 peers")
+    adverse("half_lost", "Half are lost at random, 200 peers")
+    adverse("short_timeout", "Replies take 300 ms, timeout 500 ms, 200 peers")
+    adverse("reply_after_the_timeout", "The reply takes 120 ms, timeout 100 ms")
+    adverse("first_query_lost", "Replies take 300 ms and the first query is lost")
+    adverse("silent_beside_short_lives", "Silent SA, while other processes come and go")
+    adverse("peers_ignore_probes", "1,000 cached peers ignore probes")
+    adverse("service_query_lost", "Service: one query is lost, timeout 500 ms")
+    adverse("service_peer_ignores_probes", "Service: the peer ignores probes, timeout 100 ms")
+    adverse("service_table_dropped", "Service: its table is dropped, 1,000 peers")
+    adverse("service_route_behind_a_job", "Service: one route behind another user's 1,000, at 50 a second")
+}
+
 function calls(    n) {
     print "\n### Single calls\n"
     print "| Measure: median (quartiles) | Floor | Ours | Stock | Stock with ibacm |\n|---|---|---|---|---|"
@@ -139,6 +161,7 @@ END {
     split("stock|ibacm|preload only|service, table full|service, denied its table", labels, "|")
     split("1000 10000 40000", sizes)
     jobs()
+    adversity()
     calls()
     targets()
     draw()

@@ -3,7 +3,7 @@
 RELEASED := 64555b4
 UCX_EXAMPLES := /usr/share/doc/libucx-dev/examples
 # The scenarios that depend on the kernel's and librdmacm's behaviour.
-PORTABLE := busy cold freshness guest kernel limits probes programs service sites
+PORTABLE := adverse busy cold freshness guest kernel limits probes programs service sites
 
 .PHONY: test-all test-cross extended-programs
 

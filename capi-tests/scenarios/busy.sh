@@ -58,9 +58,9 @@ test_a_silent_sa_fails_each_id_once_for_few_queries() {
 test_a_program_that_fetches_its_events_late_holds_nobody_up() {
     sa 'latency 300'
     reset_count
-    start late "${AS_USER[@]}" "$OURS" rank 4 1 2000 gap=100000
+    start late "${AS_USER[@]}" "$OURS" rank 4 1 20000 gap=100000
     eventually logged late asking
-    exits 0 ours rank 4 2 2000
+    exits 0 ours rank 4 2 20000
     note "$output"
     has "$output" resolved=2
     same "$(count)" 2

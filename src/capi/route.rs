@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::abi::{CmId, bytes};
 use super::events::{rdma_get_cm_event, release_kept_event};
 use super::stock::{Stock, stock_or_fail};
-use super::{RESOLVER, caught, error_number, fail, guarded, resolver};
+use super::{RESOLVER, caught, error_number, fail, guarded, notify, resolver};
 use drivers::ucma::{OPTION_PATH, OPTION_TOS};
 use engine::Timeout;
 use resolver::{Cached, Connection, IdState, RouteMark, VerbsPort};
@@ -113,6 +113,12 @@ pub unsafe extern "C-unwind" fn rdma_set_option(
                 None => {}
             }
         }
+        if (level, name) == OPTION_TOS
+            && id.as_ref().is_some_and(|id| id.note.is(IdState::WAITING))
+            && let Some(kernel) = stock.kernel_id(id)
+        {
+            notify(|resolver| resolver.routes().tos_changing(kernel.handle));
+        }
         let result = (stock.rdma_set_option)(id, level, name, value, length);
         if result == 0 && (level, name) == OPTION_TOS {
             (*id).note.set_tos(value.cast::<u8>().read());
@@ -128,7 +134,7 @@ unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_in
         if RouteMark::on(path).is_none() {
             let handle =
                 stock.kernel_id(id.as_ref().is_some_and(|id| id.note.is(IdState::WAITING)).then_some(id)?)?.handle;
-            return guarded(|| RESOLVER.get()?.routes().is_held(handle).then_some(libc::EINVAL));
+            return guarded(|| RESOLVER.get()?.routes().refuses_another_route(handle).then_some(libc::EINVAL));
         }
         id.as_ref()?;
         // It may be old, or for another ToS. Either way exactly one route event follows.

@@ -1,6 +1,8 @@
 //! `CLOCK_MONOTONIC`, which means the same in every process.
 
-use rustix::time::{ClockId, clock_gettime};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_getres, clock_gettime};
 use wire::Moment;
 
 /// Exact enough to order a query against an event.
@@ -12,6 +14,11 @@ pub fn now() -> Moment {
 #[inline]
 pub fn coarse() -> Moment {
     read(ClockId::MonotonicCoarse)
+}
+
+/// The kernel's jiffy.
+pub fn tick() -> Duration {
+    Duration::from_nanos(clock_getres(ClockId::MonotonicCoarse).tv_nsec.max(1) as u64)
 }
 
 #[inline]

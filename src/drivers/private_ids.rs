@@ -1,4 +1,4 @@
-//! Carries out the engine's transactions on rdma_cm ids of our own, which needs no privistagee.
+//! Carries out the engine's transactions on rdma_cm ids of our own, which needs no privilege.
 //!
 //! A query is the kernel's, exactly as it would send it for the application. A probe is a datagram
 //! connection request for port 0, where nothing can listen. The peer's kernel refuses it at once.

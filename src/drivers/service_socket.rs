@@ -12,6 +12,8 @@ use wire::Endpoints;
 pub enum ServiceRequest {
     /// A connection between these ports failed. The service checks the path with the SA.
     Suspect(Endpoints),
+    /// A program is asking for routes with a timeout of so many milliseconds.
+    Hurry(u16),
     /// Drop every path. Only root may ask.
     Flush,
 }
@@ -22,12 +24,14 @@ pub fn socket_path(service_dir: &Path) -> PathBuf {
 
 impl ServiceRequest {
     const SUSPECT: u8 = b'r';
+    const HURRY: u8 = b'h';
     const FLUSH: u8 = b'f';
 
     /// Sends one datagram, and never waits.
     pub fn send(self, service_dir: &Path) -> io::Result<()> {
         let message = match self {
             Self::Suspect(ends) => [&[Self::SUSPECT], ends.as_bytes()].concat(),
+            Self::Hurry(ms) => [&[Self::HURRY], ms.as_bytes()].concat(),
             Self::Flush => vec![Self::FLUSH],
         };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -39,6 +43,7 @@ impl ServiceRequest {
     pub fn parse(message: &[u8]) -> Option<Self> {
         match message {
             [Self::SUSPECT, ends @ ..] => Endpoints::read_from_bytes(ends).ok().map(Self::Suspect),
+            [Self::HURRY, ms @ ..] => u16::read_from_bytes(ms).ok().map(Self::Hurry),
             [Self::FLUSH] => Some(Self::Flush),
             _ => None,
         }

@@ -77,7 +77,7 @@ impl Settings {
     }
 
     pub fn rules(&self) -> engine::Rules {
-        engine::Rules { ttl: self.ttl, grace: self.grace, qos_off: self.qos_off }
+        engine::Rules { ttl: self.ttl, grace: self.grace, qos_off: self.qos_off, tick: crate::clock::tick() }
     }
 
     fn read(&mut self, path: &Path, required: bool, set: Setter) -> Vec<Problem> {

@@ -64,7 +64,7 @@ fn table(kind: Kind) -> PathTable {
 
 impl Host {
     pub fn library() -> Self {
-        let rules = Rules { ttl: 10 * SECOND, grace: 600 * SECOND, qos_off: false };
+        let rules = Rules { ttl: 10 * SECOND, grace: 600 * SECOND, qos_off: false, tick: 4 * MS };
         Self { own: table(Kind::User), system: None, rules, ports_changed: Moment::PAST }
     }
 

@@ -37,7 +37,7 @@ pub fn after_refusal(refused: Ending, request: &RouteRequest, now: Moment) -> Op
     match refused {
         // Its time is up, so the kernel gets only enough to raise the error.
         Ending::PostError(status) if status == -libc::ETIMEDOUT => {
-            Some(Ending::AskItself((timeout.resend_interval() / 2).max(SHORTEST_TIMEOUT)))
+            Some(Ending::AskItself((2 * timeout.negligible()).max(SHORTEST_TIMEOUT)))
         }
         Ending::SetPath(_) | Ending::PostError(_) => Some(Ending::AskItself(timeout.0)),
         Ending::AskItself(_) if now > request.since + timeout.0 => Some(Ending::PostError(-libc::ETIMEDOUT)),

@@ -9,13 +9,15 @@ use wire::{CheckedPath, Moment, PathKey, PathRecord};
 /// How long a sighting of a peer serves connections.
 pub const SIGHTING_LIFETIME: Duration = Duration::from_secs(1);
 
-/// The settings that verdicts depend on.
+/// The settings, and the one fact of the kernel, that the engine depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub ttl: Duration,
     /// How long after its lifetime a confirmed path may stand in for an SA that is silent or behind.
     pub grace: Duration,
     pub qos_off: bool,
+    /// One tick of the kernel's clock, by which it rounds its waits for the SA.
+    pub tick: Duration,
 }
 
 /// What a path is wanted for.

@@ -11,6 +11,7 @@ mod fixtures;
 pub mod held_id;
 mod judge;
 pub mod port_events;
+mod probe_timer;
 mod routes;
 pub mod sa_client;
 mod server;

@@ -74,11 +74,21 @@ impl<Q> Server<Q> {
         }
     }
 
+    /// A program says that its routes have this timeout.
+    pub fn hurry(&mut self, timeout: Timeout, now: Moment) {
+        self.routes.hurry(timeout, now);
+    }
+
     pub fn hear(&mut self, evidence: &Evidence, event: SaEvent, now: Moment) {
         match event {
             SaEvent::Trap(notice) => self.upkeep.hear_trap(evidence.own, &notice, now),
             SaEvent::Done { query: Some(query), result, .. } => self.take_path(evidence, query, result, now),
             SaEvent::Done { request, asked_at, result, .. } => {
+                // Queries may be waiting behind the upkeep's request, and the SA is not silent.
+                if result.is_ok() {
+                    let window = evidence.window(self.upkeep.gid(), now);
+                    window.on_reply(Moment::PAST, window.traffic.queries().in_flight() != 0, now);
+                }
                 if self.upkeep.hear(evidence.own, request, asked_at, result, now) {
                     self.routes.table_changed(now);
                 }
@@ -94,10 +104,13 @@ impl<Q> Server<Q> {
         self.routes.report(evidence, probe, outcome, now);
     }
 
-    pub fn step(&mut self, evidence: &Evidence, sa: &mut SaClient, now: Moment) {
+    /// Every reply that had come by `polled_at` has been reported.
+    pub fn step(&mut self, evidence: &Evidence, sa: &mut SaClient, polled_at: Moment, now: Moment) {
         self.drop_expired(now);
-        self.pause_for_table(evidence, now);
-        self.routes.step(evidence, now);
+        if self.upkeep.awaits_table(now) {
+            evidence.window(self.upkeep.gid(), now).excuse_silence(now);
+        }
+        self.routes.step(evidence, polled_at, now);
         while let Some(request) = self.upkeep.take_due(evidence.own, now) {
             sa.submit(request, None);
         }
@@ -111,6 +124,7 @@ impl<Q> Server<Q> {
                     self.upkeep.note_miss(&key, now);
                     self.asked.insert(query, key);
                     sa.submit(SaRequest::Path(key.query()), Some(query));
+                    self.routes.report(evidence, query, Outcome::Left, now);
                 }
                 Action::Probe(probe, key, path) => return Some(Order::Probe(probe, key.ends, path)),
                 Action::Cancel(query) if self.asked.remove(&query).is_some() => sa.cancel(query),
@@ -120,6 +134,8 @@ impl<Q> Server<Q> {
                         return Some(Order::Reply(held.asker, answer.ok().map(|usable| usable.record)));
                     }
                 }
+                // These are for a library's requests.
+                Action::AskItself(..) | Action::Hurry(_) => {}
                 Action::Count(counter) => evidence.own.counters().add(counter, 1),
             }
         }
@@ -137,7 +153,14 @@ impl<Q> Server<Q> {
     /// The kernel does not say how long its caller would wait, so we take the usual timeout. Once the SA has
     /// been silent for that long, the kernel is left to ask for itself.
     fn admit(&mut self, evidence: &Evidence, number: u64, (asker, query, since): (Q, PathQuery, Moment), now: Moment) {
-        let Some(key) = self.upkeep.key(query) else { return self.replies.push_back((asker, None)) };
+        // The kernel takes no refusal from us. It asks again, so a second query of ours would be wasted.
+        let was_refused = |key: &PathKey| {
+            evidence.own.get(key).is_some_and(|entry| entry.record.is_none())
+                && evidence.own_entry_expires(key).is_some_and(|end| now < end)
+        };
+        let Some(key) = self.upkeep.key(query).filter(|key| !was_refused(key)) else {
+            return self.replies.push_back((asker, None));
+        };
         let request = RouteRequest::new(Caller::Kernel, Timeout::USUAL, since);
         if let Admission::Hit(usable) = self.routes.request(evidence, (number, ()), key, request, || true, now) {
             self.replies.push_back((asker, Some(usable.record)));
@@ -154,12 +177,6 @@ impl<Q> Server<Q> {
         }
     }
 
-    fn pause_for_table(&mut self, evidence: &Evidence, now: Moment) {
-        if self.upkeep.awaits_table(now) {
-            self.routes.await_table(evidence, self.upkeep.gid(), now);
-        }
-    }
-
     fn take_path(&mut self, evidence: &Evidence, query: TransactionId, result: Result<SaReply, SaError>, now: Moment) {
         let Some(key) = self.asked.remove(&query) else { return };
         let outcome = match result.map(|reply| reply.path()) {
@@ -173,7 +190,6 @@ impl<Q> Server<Q> {
             Err(SaError::Refused(_)) => Outcome::NoPath,
             Ok(None) | Err(SaError::Silent | SaError::Busy) => Outcome::Lost,
         };
-        self.pause_for_table(evidence, now);
         self.routes.report(evidence, query, outcome, now);
     }
 
@@ -185,5 +201,187 @@ impl<Q> Server<Q> {
             self.routes.withdraw(number);
             self.admit(evidence, number, (asker, query, since), now);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use tables::Entry;
+    use wire::PKey;
+    use wire::mad::{Notice, trap};
+
+    use super::*;
+    use crate::fixtures::{Host, MS, START, gid, key, path, served_key};
+    use crate::sa_client::MadAddress;
+    use crate::upkeep::rig::{self, Sa};
+
+    /// A server whose askers are named by the peer that they ask for.
+    struct Rig {
+        host: Host,
+        server: Server<u16>,
+        client: SaClient,
+        sa: Sa,
+        now: Moment,
+    }
+
+    impl Rig {
+        /// Its table has peers 2 to 9, last seen a second ago. The SA knows 20 as well.
+        fn new() -> Self {
+            let rig::Rig { host, upkeep, mut sa, now } = rig::Rig::settled(Sa::new());
+            sa.paths.push(*path(20));
+            let client = SaClient::new(MadAddress::default(), vec![PKey::DEFAULT], Rng::with_seed(1));
+            Self { host, server: Server::new(upkeep), client, sa, now: now + 100 * MS }
+        }
+
+        fn ask(&mut self, peer: u16) -> Vec<Order<u16>> {
+            self.server.request(&self.host.evidence(), peer, key(peer).query(), self.now);
+            self.orders()
+        }
+
+        fn orders(&mut self) -> Vec<Order<u16>> {
+            std::iter::from_fn(|| self.server.next_order(&self.host.evidence(), &mut self.client, self.now)).collect()
+        }
+
+        fn wait(&mut self, span: Duration) -> Vec<Order<u16>> {
+            let (end, mut orders) = (self.now + span, Vec::new());
+            while self.server.due_at() <= end {
+                self.now = self.now.max(self.server.due_at());
+                self.server.step(&self.host.evidence(), &mut self.client, self.now, self.now);
+                orders.extend(self.orders());
+            }
+            self.now = end;
+            orders
+        }
+
+        /// The SA answers the oldest query that is out.
+        fn answer(&mut self) -> Vec<Order<u16>> {
+            let (&query, key) = self.server.asked.first_key_value().unwrap();
+            self.hear(SaRequest::Path(key.query()), Some(query))
+        }
+
+        fn hear(&mut self, request: SaRequest, query: Option<TransactionId>) -> Vec<Order<u16>> {
+            let event = SaEvent::Done { request, query, asked_at: self.now, result: self.sa.answer(request) };
+            self.server.hear(&self.host.evidence(), event, self.now);
+            self.orders()
+        }
+
+        fn requests_sent(&mut self) -> usize {
+            std::iter::from_fn(|| self.client.next_to_send(self.now)).count()
+        }
+    }
+
+    #[test]
+    fn a_miss_is_asked_once_and_is_then_a_hit() {
+        let mut rig = Rig::new();
+        assert!(rig.ask(20).is_empty() && rig.ask(20).is_empty());
+        let replies = [(); 2].map(|()| Order::Reply(20, Some(path(20))));
+        assert_eq!(rig.answer(), replies);
+        assert_eq!((&rig.ask(20)[..], rig.requests_sent()), (&replies[..1], 1));
+        assert_eq!(rig.host.own.get(&served_key(20)).unwrap().lifetime, Lifetime::WhileSamplesAgree);
+    }
+
+    #[test]
+    fn a_tables_path_is_given_once_the_peer_has_answered_a_probe() {
+        let mut rig = Rig::new();
+        let [Order::Probe(probe, ..)] = rig.ask(9)[..] else { panic!() };
+        rig.server.report(&rig.host.evidence(), probe, Outcome::Confirmed, rig.now);
+        assert_eq!((rig.orders(), rig.requests_sent()), (vec![Order::Reply(9, Some(path(9)))], 0));
+    }
+
+    #[test]
+    fn a_probe_that_is_given_up_is_the_drivers_to_cancel() {
+        let mut rig = Rig::new();
+        let [Order::Probe(probe, ..)] = rig.ask(9)[..] else { panic!() };
+        assert_eq!(rig.wait(1000 * MS), [Order::Cancel(probe)]);
+    }
+
+    #[test]
+    fn a_refusal_leaves_the_kernel_to_ask_and_for_ttl_we_do_not_ask_as_well() {
+        let mut rig = Rig::new();
+        rig.ask(21);
+        assert_eq!(rig.answer(), [Order::Reply(21, None)]);
+        rig.wait(9999 * MS);
+        assert_eq!(rig.ask(21), [Order::Reply(21, None)]);
+        rig.wait(MS);
+        assert_eq!(rig.ask(21), []);
+    }
+
+    #[test]
+    fn a_silent_sa_leaves_the_kernel_to_ask_after_the_usual_timeout() {
+        let mut rig = Rig::new();
+        rig.ask(20);
+        assert_eq!([2200, 200].map(|ms| rig.wait(ms * MS)), [vec![], vec![Order::Reply(20, None)]]);
+    }
+
+    #[test]
+    fn nothing_is_held_beyond_the_kernels_wait_even_while_a_table_is_awaited() {
+        let mut rig = Rig::new();
+        for _ in 0..256 {
+            rig.server.upkeep.take_miss(&rig.host.own, &served_key(9), &path(9), rig.now);
+        }
+        rig.ask(20);
+        assert_eq!([5000, 20].map(|ms| rig.wait(ms * MS)), [vec![], vec![Order::Reply(20, None)]]);
+    }
+
+    #[test]
+    fn so_many_are_held_and_no_more() {
+        let mut rig = Rig::new();
+        assert_eq!((0..20_000).position(|_| !rig.ask(20).is_empty()), Some(16_384));
+    }
+
+    #[test]
+    fn a_table_answers_those_who_wait() {
+        let mut rig = Rig::new();
+        rig.ask(20);
+        rig.hear(SaRequest::AllPaths(gid(1), Some(PKey::DEFAULT)), None);
+        assert_eq!(rig.wait(Duration::ZERO), [Order::Reply(20, Some(path(20)))]);
+    }
+
+    #[test]
+    fn when_qos_comes_on_held_queries_are_asked_again_in_full() {
+        let mut rig = Rig::new();
+        rig.ask(20);
+        rig.sa.qos_is_on = true;
+        rig.hear(SaRequest::ClassPortInfo, None);
+        rig.wait(MS);
+        assert_eq!(rig.answer(), []);
+        assert_eq!(rig.server.asked.values().collect::<Vec<_>>(), [&key(20).without_sm()]);
+    }
+
+    #[test]
+    fn a_user_can_have_a_cached_path_checked_and_no_other() {
+        let mut rig = Rig::new();
+        [20, 9].into_iter().for_each(|peer| rig.server.check(&rig.host.evidence(), key(peer).ends, rig.now));
+        rig.wait(MS);
+        assert_eq!(rig.server.asked.values().collect::<Vec<_>>(), [&served_key(9)]);
+    }
+
+    #[test]
+    fn a_hurry_has_a_lost_query_sent_again_sooner() {
+        let mut rig = Rig::new();
+        rig.ask(20);
+        rig.server.hurry(Timeout(500 * MS), rig.now);
+        rig.wait(60 * MS);
+        assert_eq!(rig.requests_sent(), 2);
+    }
+
+    #[test]
+    fn a_trap_reaches_the_table() {
+        let mut rig = Rig::new();
+        rig.server.hear(
+            &rig.host.evidence(),
+            SaEvent::Trap(Notice { trap: trap::PORT_VANISHED, gid: gid(9) }),
+            rig.now,
+        );
+        assert!(matches!(rig.host.own.get(&served_key(9)), Some(Entry { record: None, .. })));
+    }
+
+    #[test]
+    fn closing_names_all_who_have_had_no_reply_and_doubts_the_table() {
+        let mut rig = Rig::new();
+        rig.ask(20);
+        let unanswered: Vec<_> = rig.server.close(&rig.host.evidence(), rig.now).1.collect();
+        assert!(unanswered == [20] && rig.host.own.port_doubted_at(&key(9).ends) > START);
     }
 }

@@ -1,30 +1,36 @@
-//! A caller's timeout, and every span that is a share of it.
+//! A caller's timeout, and every span that follows from it.
 
 use std::time::Duration;
 
 const MS: Duration = Duration::from_millis(1);
 
 /// How long the SA may be silent. A request's wait for its turn does not count towards it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timeout(pub Duration);
 
 impl Timeout {
     /// What librdmacm allows where the caller names none.
     pub const USUAL: Self = Self(Duration::from_secs(2));
+    /// Any user can tell the service a timeout, so it keeps no quicker pace than this one's.
+    pub const SHORTEST_AT_SERVICE: Self = Self(Duration::from_millis(100));
+    /// How often the kernel sends a query before it fails the route.
+    pub const TRIES: u32 = 11;
 
-    /// The kernel sends its query again after this long.
-    pub(crate) fn resend_interval(self) -> Duration {
-        self.0 / 10
+    /// The kernel waits a tenth of the timeout after each try. It rounds that up to whole ticks of its
+    /// clock, and its timer adds one more. With a short timeout, that is most of the wait.
+    pub fn resend_interval(self, tick: Duration) -> Duration {
+        let ticks = (self.0 / 10).as_nanos().div_ceil(tick.as_nanos()) as u32;
+        (ticks + 1) * tick
     }
 
-    /// The kernel fails a route after this much silence: it waits once more after its last resend.
-    pub(crate) fn longest_silence(self) -> Duration {
-        self.0 + self.resend_interval()
+    /// After this much silence, stock has failed the route. The kernel's long timers run up to 4% late.
+    pub(crate) fn longest_silence(self, tick: Duration) -> Duration {
+        (Self::TRIES * self.resend_interval(tick)).max(self.0.mul_f64(1.14))
     }
 
-    /// By then the kernel has failed an id that asks for itself, whatever its timers add.
-    pub fn latest_error(self) -> Duration {
-        self.0 + 2 * self.resend_interval()
+    /// By then the kernel has failed an id that asks for itself.
+    pub fn latest_error(self, tick: Duration) -> Duration {
+        self.longest_silence(tick) + self.resend_interval(tick)
     }
 
     /// A delay that the caller will not notice, and that is far from making the kernel resend.
@@ -37,13 +43,41 @@ impl Timeout {
         (self.0 / 4).clamp(50 * MS, 750 * MS)
     }
 
-    /// How long a peer has to answer a probe before the SA is asked.
-    pub(crate) fn probe_wait(self) -> Duration {
-        (self.0 / 10).clamp(10 * MS, 200 * MS)
+    /// How long the service heeds this timeout once a program has told it.
+    pub(crate) fn hurry_lifetime(self) -> Duration {
+        self.0.min(1000 * MS)
     }
 
     /// How long the SA may keep a connection waiting before an expired path stands in for its answer.
     pub(crate) fn wait_before_grace(self) -> Duration {
         (self.0 / 4).min(500 * MS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn in_ms(span: impl Fn(Timeout) -> Duration) -> [u128; 4] {
+        [10, 100, 2000, 20_000].map(|ms| span(Timeout(ms * MS)).as_millis())
+    }
+
+    #[test]
+    fn the_kernels_waits_are_whole_ticks_and_one_more() {
+        assert_eq!(in_ms(|timeout| timeout.resend_interval(4 * MS)), [8, 16, 204, 2004]);
+        assert_eq!(in_ms(|timeout| timeout.resend_interval(MS)), [2, 11, 201, 2001]);
+    }
+
+    #[test]
+    fn we_bear_silence_for_as_long_as_the_kernel_does() {
+        assert_eq!(in_ms(|timeout| timeout.longest_silence(4 * MS) + MS / 2), [88, 176, 2280, 22_800]);
+        assert_eq!(in_ms(|timeout| timeout.latest_error(4 * MS) + MS / 2), [96, 192, 2484, 24_804]);
+    }
+
+    #[test]
+    fn the_other_spans_have_their_bounds() {
+        assert_eq!(in_ms(Timeout::negligible), [0, 2, 50, 500]);
+        assert_eq!(in_ms(Timeout::lease), [50, 50, 500, 750]);
+        assert_eq!(in_ms(Timeout::wait_before_grace), [2, 25, 500, 500]);
     }
 }

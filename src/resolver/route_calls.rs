@@ -61,8 +61,10 @@ impl RouteCalls {
         let (caches, state) = (self.0.caches, connection.note.get()?);
         let mut work = self.0.lock_after_loading();
         if state.is(IdState::WAITING) {
-            let is_ours = work.state().waiting_ids().is_ours_to_end(connection.kernel.handle);
-            return is_ours.then(|| Err(io::Error::from_raw_os_error(libc::EINVAL)));
+            drop(work);
+            return self
+                .refuses_another_route(connection.kernel.handle)
+                .then(|| Err(io::Error::from_raw_os_error(libc::EINVAL)));
         }
         let attachment = work.watch().attachment(caches, Some(connection.port), &connection.ends)?;
         connection.key(state.tos, attachment)?;
@@ -114,8 +116,21 @@ impl RouteCalls {
         was_posted
     }
 
-    pub fn is_held(self, handle: u32) -> bool {
-        self.0.lock().state().waiting_ids().is_ours_to_end(handle)
+    /// Call before a waiting id is given another ToS.
+    pub fn tos_changing(self, handle: u32) {
+        self.0.lock().note_new_tos(handle);
+    }
+
+    /// The application wants to give a waiting id a route, or to ask again. If the kernel is to judge that,
+    /// whatever path the id has from then on may not be the reply to our query.
+    pub fn refuses_another_route(self, handle: u32) -> bool {
+        let mut work = self.0.lock();
+        let is_ours = work.state().waiting_ids().is_ours_to_end(handle);
+        if !is_ours {
+            work.ids().end_wait(handle, Outcome::Abandoned);
+            work.act();
+        }
+        is_ours
     }
 
     /// Returns once the id has its route, or with false once it has failed. Another thread may then have destroyed it.
@@ -124,7 +139,7 @@ impl RouteCalls {
         let has_failed = work.state().waiting_ids().has_failed(kernel.handle);
         drop(work);
         // If it asks the SA itself, only the kernel knows how that is going.
-        let deadline = if has_failed { Moment::PAST } else { clock::now() + timeout.latest_error() };
+        let deadline = if has_failed { Moment::PAST } else { clock::now() + timeout.latest_error(clock::tick()) };
         loop {
             match kernel.path() {
                 Err(error) if error.raw_os_error() == Some(libc::ENODATA) && clock::now() < deadline => {

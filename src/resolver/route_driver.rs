@@ -6,6 +6,7 @@ use std::time::Duration;
 use drivers::clock;
 use drivers::kernel_queries::{self, KERNELS_TIMEOUT};
 use drivers::private_ids::PrivateIds;
+use drivers::service_socket::ServiceRequest;
 use drivers::ucma::KernelEvent;
 use engine::addresses::LookupId;
 use engine::{Action, Admission, Evidence, Outcome, RouteEngine, RouteError, RouteRequest, TransactionId, Usable};
@@ -27,6 +28,8 @@ pub enum Client {
 /// What the engine has decided that concerns a client.
 pub enum Notice {
     Answer(Client, Result<Usable, RouteError>),
+    /// The held id with this handle is to carry the query.
+    AskItself(u32, TransactionId),
     /// If an application's id carries this query, its reply need no longer be read.
     Cancelled(TransactionId),
 }
@@ -99,7 +102,7 @@ impl RouteDriver {
         self.private_ids.poll()
     }
 
-    pub fn step(&mut self, caches: &Caches) {
+    pub fn step(&mut self, caches: &Caches, polled_at: Moment) {
         let (Some(evidence), now) = (caches.evidence(), clock::now()) else { return };
         if self.engine.holds_any() && now.since(self.listeners_checked_at) > LISTENER_CHECK {
             self.listeners_checked_at = now;
@@ -108,7 +111,7 @@ impl RouteDriver {
             let kernels_wait = if evidence.system.is_some() { engine::LONGEST_HOLD } else { KERNELS_TIMEOUT };
             self.engine.set_listener_delay(if is_in_the_way { kernels_wait } else { Duration::ZERO });
         }
-        self.engine.step(&evidence, clock::now());
+        self.engine.step(&evidence, polled_at, clock::now());
     }
 
     /// Does what the engine has decided, and tells it the outcomes, until there is something for a client.
@@ -120,6 +123,11 @@ impl RouteDriver {
             match self.engine.next_action()? {
                 Action::Ask(query, key, target) => self.private_ids.ask(query, key.ends, &target),
                 Action::Probe(probe, key, path) => self.private_ids.probe(probe, key.ends, path),
+                Action::AskItself(query, Client::Id(handle)) => return Some(Notice::AskItself(handle, query)),
+                Action::AskItself(query, Client::Lookup(_)) => self.report(caches, query, Outcome::Abandoned),
+                Action::Hurry(timeout) => {
+                    let _ = ServiceRequest::Hurry(timeout.0.as_millis() as u16).send(&caches.settings.service_dir);
+                }
                 Action::Count(counter) => caches.count(counter),
                 Action::Answer(client, answer) => return Some(Notice::Answer(client, answer)),
                 Action::Cancel(transaction) => {

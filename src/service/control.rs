@@ -1,4 +1,4 @@
-//! The socket on which any user may report a failed connection.
+//! The socket on which any user may report a failed connection or a short timeout.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -14,6 +14,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg,
 
 use drivers::clock;
 use drivers::service_socket::{ServiceRequest, socket_path};
+use engine::Timeout;
 use wire::{Endpoints, Moment};
 
 /// For each user. A check costs the SA one query.
@@ -26,6 +27,7 @@ const MOST_PER_ROUND: usize = 256;
 pub struct Requests {
     pub flush: bool,
     pub suspects: Vec<Endpoints>,
+    pub shortest_timeout: Option<Timeout>,
 }
 
 pub struct Control {
@@ -59,10 +61,17 @@ impl Control {
         for (user, request) in received {
             match request {
                 ServiceRequest::Flush => requests.flush |= user == 0,
+                ServiceRequest::Hurry(ms) => {
+                    let timeout = Timeout(Duration::from_millis(ms.into()));
+                    requests.shortest_timeout =
+                        Some(requests.shortest_timeout.map_or(timeout, |other| other.min(timeout)));
+                }
                 ServiceRequest::Suspect(ends) => {
                     let spent = self.spent.entry(user).or_default();
                     *spent += 1;
-                    requests.suspects.extend((*spent <= MOST_PER_SECOND).then_some(ends));
+                    if *spent <= MOST_PER_SECOND {
+                        requests.suspects.push(ends);
+                    }
                 }
             }
         }

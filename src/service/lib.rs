@@ -189,6 +189,9 @@ impl Service {
             if requests.flush {
                 link.server.upkeep.flush(&self.shared.table, clock::now());
             }
+            if let Some(timeout) = requests.shortest_timeout {
+                link.server.hurry(timeout, clock::now());
+            }
             requests.suspects.iter().for_each(|&ends| link.server.check(&self.shared.evidence(), ends, clock::now()));
         }
 

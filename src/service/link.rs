@@ -53,13 +53,14 @@ impl PortLink {
     }
 
     pub fn serve(&mut self, shared: &Shared) -> io::Result<()> {
+        let polled_at = clock::now();
         for event in self.session.pump()? {
             self.server.hear(&shared.evidence(), event, clock::now());
         }
         // A channel that was lost has been opened again, and has no other ids.
         let _ = self.private_ids.poll();
         self.act(shared);
-        self.server.step(&shared.evidence(), &mut self.session.client, clock::now());
+        self.server.step(&shared.evidence(), &mut self.session.client, polled_at, clock::now());
         self.act(shared);
         Ok(())
     }

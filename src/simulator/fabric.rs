@@ -9,6 +9,7 @@ use wire::{
 pub struct Node {
     pub lid: u16,
     pub is_up: bool,
+    pub ignores_probes: bool,
     /// What sets its path apart from the others'.
     pub sl: u8,
     pub rate: u8,
@@ -26,7 +27,7 @@ const LINK_LOCAL: Gid = Gid((0xfe80u128 << 112).to_be_bytes());
 
 impl Fabric {
     pub(crate) fn new(nodes: usize) -> Self {
-        let node = |lid| Node { lid, is_up: true, sl: 0, rate: 16 };
+        let node = |lid| Node { lid, is_up: true, ignores_probes: false, sl: 0, rate: 16 };
         Self { nodes: (1..=nodes as u16).map(node).collect(), generation: 0, qos_is_on: false, top_lid: nodes as u16 }
     }
 
@@ -71,6 +72,6 @@ impl Fabric {
     /// Whether a probe by this path is answered.
     pub(crate) fn reaches(&self, path: &PathRecord) -> bool {
         let peer = self.nodes[Self::node_of(path.dgid)];
-        peer.is_up && peer.lid == path.dlid.get()
+        peer.is_up && !peer.ignores_probes && peer.lid == path.dlid.get()
     }
 }

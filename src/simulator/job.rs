@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use engine::RouteError;
+
 use crate::{Incident, Rank, World};
 
 const STEP: Duration = Duration::from_millis(100);
@@ -16,13 +18,29 @@ pub struct Job {
     pub is_cold: bool,
 }
 
-/// For one host.
-#[derive(Debug)]
+/// For all hosts together.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct JobReport {
     pub resolved: usize,
-    pub failed: usize,
+    /// Ids that met the SA's silence. The rest were told that there is no path.
+    pub timed_out: usize,
     pub queries: u64,
+    /// To the last event.
     pub took: Duration,
+    /// The longest that one id waited.
+    pub longest: Duration,
+}
+
+impl JobReport {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            resolved: self.resolved + other.resolved,
+            timed_out: self.timed_out + other.timed_out,
+            queries: self.queries + other.queries,
+            took: self.took + other.took,
+            longest: self.longest + other.longest,
+        }
+    }
 }
 
 impl Job {
@@ -43,16 +61,16 @@ impl Job {
             }
         }
         world.run_for(GAP * self.peers as u32);
-        while world.ids[first_id..].iter().any(|id| id.events.is_empty()) {
+        while world.unanswered != 0 {
             world.run_for(STEP);
         }
-        let events: Vec<_> = world.ids[first_id..].iter().map(|id| id.events[0]).collect();
-        let resolved = events.iter().filter(|(_, result)| result.is_ok()).count();
-        JobReport {
-            resolved: resolved / self.hosts,
-            failed: (events.len() - resolved).div_ceil(self.hosts),
-            queries: (world.sa.requests - requests) / self.hosts as u64,
-            took: events.iter().map(|&(at, _)| at - began).max().unwrap_or_default(),
+        let mut report = JobReport { queries: world.sa.requests - requests, ..JobReport::default() };
+        for id in &world.ids[first_id..] {
+            let (at, result) = id.events[0];
+            report.resolved += usize::from(result.is_ok());
+            report.timed_out += usize::from(result == Err(RouteError::Silent));
+            (report.took, report.longest) = (report.took.max(at - began), report.longest.max(at - id.asked));
         }
+        report
     }
 }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod fabric;
+pub mod grid;
 pub mod job;
 mod kernel;
 mod library;
@@ -12,9 +13,11 @@ mod sa;
 mod service;
 mod timeline;
 pub mod week;
+mod wiring;
 mod world;
 
 pub use fabric::{Fabric, Node};
-pub use sa::{SaModel, SaTraits};
+pub use kernel::KernelKind;
+pub use sa::{Guard, SaModel, SaTraits};
 pub use timeline::{Incident, Rank};
 pub use world::{Contender, IdLog, Setup, World};

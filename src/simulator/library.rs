@@ -77,7 +77,7 @@ impl Process {
         self.inbox
             .drain(..)
             .for_each(|(transaction, outcome)| self.engine.report(&evidence, transaction, outcome, view.now));
-        self.engine.step(&evidence, view.now);
+        self.engine.step(&evidence, view.now, view.now);
     }
 
     pub fn next_action(&mut self) -> Option<Action<usize, ()>> {

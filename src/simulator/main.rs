@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use simulator::job::Job;
-use simulator::{Contender, SaTraits, Setup, World, week};
+use simulator::{Contender, KernelKind, SaTraits, Setup, World, grid, week};
 
 const HOSTS: usize = 8;
 const CONTENDERS: [(&str, Contender); 4] = [
@@ -19,15 +19,34 @@ fn print_job(row: &str, (name, contender): (&str, Contender), setup: Setup, job:
     while contender == Contender::Service && !(0..job.hosts).all(|host| world.is_served(host, setup.nodes - 1)) {
         world.run_for(Duration::from_secs(600));
     }
-    world.sa.traits = setup.sa;
+    world.sa.set_traits(setup.sa);
     let report = job.run(&mut world);
-    println!("{row}_resolved {name} {}", report.resolved);
-    println!("{row}_queries {name} {}", report.queries);
+    println!("{row}_resolved {name} {}", report.resolved / job.hosts);
+    println!("{row}_queries {name} {}", report.queries / job.hosts as u64);
     println!("{row}_seconds {name} {}", report.took.as_secs_f64());
 }
 
+/// `simulate CELLS SEED` prints the cells of the grid that are worse than stock allows.
+fn print_grid(cells: usize, seed: u64) {
+    let worse: Vec<_> = grid::survey(cells, seed).into_iter().filter(|found| found.badness() > 1.0).collect();
+    for found in &worse {
+        println!("routes {:.2}, time {:.2}: {found:?}", found.lack_of_routes(), found.lateness());
+    }
+    println!("{} of {cells} cells are worse", worse.len());
+}
+
 fn main() {
-    let lab = Setup { seed: 1, nodes: 256, hosts: 1, contender: Contender::Stock, sa: SaTraits::at_rate(50.0) };
+    if let [cells, seed] = std::env::args().skip(1).flat_map(|word| word.parse()).collect::<Vec<u64>>()[..] {
+        return print_grid(cells as usize, seed);
+    }
+    let lab = Setup {
+        seed: 1,
+        nodes: 256,
+        hosts: 1,
+        contender: Contender::Stock,
+        sa: SaTraits::at_rate(50.0),
+        kernel: KernelKind::Unlimited,
+    };
     for contender in CONTENDERS {
         print_job("model_known", contender, lab, Job::LAB);
         print_job("model_cold", contender, lab, Job { is_cold: true, ..Job::LAB });

@@ -1,15 +1,16 @@
 //! The subnet administrator: one queue, served in order, that drops what would wait for ten seconds.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use engine::upkeep::{PATH_COST, QUERY_COST};
-use fastrand::Rng;
+use tables::hash;
 use wire::mad::method;
 use wire::{Moment, PathRecord};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::fabric::Fabric;
-use crate::timeline::{Happening, Sender, Timeline};
+use crate::timeline::{Happening, Timeline};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Where things are in a MAD.
@@ -24,6 +25,14 @@ const SWITCH: u8 = 0x14;
 const LINK: u8 = 0x20;
 const NO_RECORDS: u8 = 3;
 
+/// Which requests it drops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    None,
+    Tables,
+    TablesAndTopology,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct SaTraits {
     /// Each request takes as long as so many, which stands for the hosts that are not simulated.
@@ -31,12 +40,11 @@ pub struct SaTraits {
     pub latency: Duration,
     /// The chance that a request is lost.
     pub loss: f64,
-    /// It drops requests for tables, links and switches.
-    pub is_guarded: bool,
+    pub guard: Guard,
 }
 
 impl SaTraits {
-    pub const IDLE: Self = Self { crowd: 1.0, latency: Duration::from_micros(100), loss: 0.0, is_guarded: false };
+    pub const IDLE: Self = Self { crowd: 1.0, latency: Duration::from_micros(100), loss: 0.0, guard: Guard::None };
 
     pub fn at_rate(replies_per_second: f64) -> Self {
         Self { crowd: 1.0 / replies_per_second / QUERY_COST.as_secs_f64(), ..Self::IDLE }
@@ -44,10 +52,12 @@ impl SaTraits {
 }
 
 pub struct SaModel {
-    pub traits: SaTraits,
+    traits: SaTraits,
     pub(crate) is_up: bool,
     free_at: Moment,
-    random: Rng,
+    seed: u64,
+    /// How often each pair of ports has been asked about.
+    tries: BTreeMap<[u64; 2], u64>,
     /// All that the simulated hosts sent, answered or not.
     pub requests: u64,
     pub tables: u64,
@@ -58,13 +68,14 @@ pub struct SaModel {
 }
 
 impl SaModel {
-    pub(crate) fn new(traits: SaTraits, random: Rng) -> Self {
+    pub(crate) fn new(traits: SaTraits, seed: u64) -> Self {
         let (requests, tables, subscriptions, work, longest_queue) = Default::default();
         Self {
             traits,
             is_up: true,
             free_at: Moment::PAST,
-            random,
+            seed,
+            tries: BTreeMap::new(),
             requests,
             tables,
             subscriptions,
@@ -73,25 +84,46 @@ impl SaModel {
         }
     }
 
-    pub(crate) fn receive(&mut self, timeline: &mut Timeline, fabric: &Fabric, sender: Sender, mad: Vec<u8>) {
+    pub fn set_traits(&mut self, traits: SaTraits) {
+        (self.traits, self.tries) = (traits, BTreeMap::new());
+    }
+
+    /// The nth query for a pair of ports has the same fate whoever sends it, so that contenders meet the same luck.
+    fn loses(&mut self, mad: &[u8]) -> bool {
+        let asked = record_in(mad);
+        let pair = [asked.sgid.guid(), asked.dgid.guid()];
+        let tries = self.tries.entry(pair).or_default();
+        *tries += 1;
+        fastrand::Rng::with_seed(hash(&[self.seed, pair[0], pair[1], *tries])).f64() < self.traits.loss
+    }
+
+    pub(crate) fn receive(&mut self, timeline: &mut Timeline, fabric: &Fabric, number: u64, mad: Vec<u8>) {
         let (is_table, queue) = (mad[METHOD] == method::GET_TABLE, self.free_at.since(timeline.now));
         self.requests += 1;
         self.tables += u64::from(is_table);
         self.subscriptions += u64::from(mad[ATTRIBUTE] == INFORM_INFO);
         self.longest_queue = self.longest_queue.max(queue);
-        let is_forbidden = self.traits.is_guarded && (is_table || [LINK, SWITCH].contains(&mad[ATTRIBUTE]));
-        if self.is_up && !is_forbidden && queue < LONGEST_WAIT && self.random.f64() >= self.traits.loss {
+        let is_forbidden = match self.traits.guard {
+            Guard::None => false,
+            Guard::Tables => is_table,
+            Guard::TablesAndTopology => is_table || [LINK, SWITCH].contains(&mad[ATTRIBUTE]),
+        };
+        if self.is_up && !is_forbidden && queue < LONGEST_WAIT && !self.loses(&mad) {
             let cost = if is_table { PATH_COST * fabric.nodes.len() as u32 } else { QUERY_COST };
             self.work += cost;
             self.free_at = timeline.now + queue + cost.mul_f64(self.traits.crowd);
-            timeline.at(self.free_at + self.traits.latency, Happening::Served(sender, mad));
+            timeline.at(self.free_at + self.traits.latency, Happening::Served(number, mad));
         }
     }
 }
 
+fn record_in(mad: &[u8]) -> PathRecord {
+    PathRecord::read_from_prefix(&mad[DATA..]).map(|(record, _)| record).unwrap_or_default()
+}
+
 /// Turns a request into its reply.
 pub fn answer(fabric: &Fabric, mut mad: Vec<u8>) -> Vec<u8> {
-    let asked = PathRecord::read_from_prefix(&mad[DATA..]).map(|(record, _)| record).unwrap_or_default();
+    let asked = record_in(&mad);
     match (mad[ATTRIBUTE], mad[METHOD]) {
         (CLASS_PORT_INFO, _) => mad[DATA + 7] = if fabric.qos_is_on { 0x40 } else { 0 },
         (SWITCH, _) => mad[DATA + 10..][..2].copy_from_slice(&fabric.top_lid.to_be_bytes()),

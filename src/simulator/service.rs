@@ -10,15 +10,19 @@ use tables::{Heap, Heartbeat, Kind, PathTable};
 use wire::{Moment, PKey};
 
 use crate::fabric::Fabric;
+use crate::kernel::TICK;
 
 pub const SERVICE_TTL: Duration = Duration::from_secs(300);
-pub const RULES: Rules = Rules { ttl: Duration::from_secs(10), grace: Duration::from_secs(600), qos_off: false };
+pub const RULES: Rules =
+    Rules { ttl: Duration::from_secs(10), grace: Duration::from_secs(600), qos_off: false, tick: TICK };
 
 pub struct HostService {
     pub table: &'static PathTable,
     /// Its askers are the kernel's queries, by number.
     pub server: Server<u64>,
     pub client: SaClient,
+    /// Its requests' transaction IDs, and the kernel's numbers for them.
+    pub in_kernel: Vec<(u32, u64)>,
     pub wakes_at: Moment,
 }
 
@@ -37,14 +41,20 @@ impl HostService {
             hears_traps: true,
         };
         let client = SaClient::new(MadAddress::default(), vec![PKey::DEFAULT], pacer.random.fork());
-        Self { table, server: Server::new(Upkeep::new(facts, pacer, table, now)), client, wakes_at: Moment::NEVER }
+        Self {
+            table,
+            server: Server::new(Upkeep::new(facts, pacer, table, now)),
+            client,
+            in_kernel: Vec::new(),
+            wakes_at: Moment::NEVER,
+        }
     }
 
     /// After a port event. Returns the queries that it hands back to the kernel.
     pub fn reopen(self, host: usize, now: Moment) -> (Self, Vec<u64>) {
         let evidence = self.evidence();
         let (pacer, unanswered) = self.server.close(&evidence, now);
-        (Self::open(host, self.table, pacer, now), unanswered.collect())
+        (Self { in_kernel: self.in_kernel, ..Self::open(host, self.table, pacer, now) }, unanswered.collect())
     }
 
     pub fn evidence(&self) -> Evidence<'static> {

@@ -36,13 +36,6 @@ pub enum Incident {
     SaIsUp(bool),
 }
 
-/// Whom a reply of the SA is for.
-#[derive(Clone, Copy, Debug)]
-pub enum Sender {
-    Kernel(u64),
-    Service(usize),
-}
-
 /// Who steps an engine.
 #[derive(Clone, Copy, Debug)]
 pub enum Driver {
@@ -52,8 +45,10 @@ pub enum Driver {
 
 pub enum Happening {
     Outside(Incident),
-    /// The SA has come to this request.
-    Served(Sender, Vec<u8>),
+    /// The SA has come to this request of the kernel's.
+    Served(u64, Vec<u8>),
+    /// The kernel stops waiting for the service or ibacm.
+    Post(u64),
     Resend(u64),
     Wake(Driver),
     Report(Driver, TransactionId, Outcome),

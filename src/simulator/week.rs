@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::{Contender, Incident, SaTraits, Setup, World};
+use crate::{Contender, Incident, KernelKind, SaTraits, Setup, World};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const DAY: Duration = Duration::from_secs(86_400);
@@ -25,7 +25,14 @@ pub struct WeekReport {
 }
 
 pub fn run(nodes: usize, hosts: usize, seed: u64) -> WeekReport {
-    let mut world = World::new(Setup { seed, nodes, hosts, contender: Contender::Service, sa: SaTraits::IDLE });
+    let mut world = World::new(Setup {
+        seed,
+        nodes,
+        hosts,
+        contender: Contender::Service,
+        sa: SaTraits::IDLE,
+        kernel: KernelKind::Unlimited,
+    });
     let mut random = Rng::with_seed(seed);
     let daily = (0..7 * nodes / 100).map(|_| (random.usize(hosts..nodes), DAY.mul_f64(7.0 * random.f64())));
     for (peer, at) in daily.chain((nodes.saturating_sub(1000).max(hosts)..nodes).map(|peer| (peer, 5 * DAY))) {

@@ -1,30 +1,25 @@
-//! Hosts, their SA and their fabric, and the wiring between them.
+//! Hosts, their SA and their fabric, and what programs and the outside do to them.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use engine::sa_client::{MadAddress, Packet};
-use engine::{Action, Admission, Need, Order, Outcome, RouteError, TransactionId, Verdict};
+use engine::{Action, Admission, Need, Outcome, RouteError, TransactionId, Verdict};
 use fastrand::Rng;
-use tables::{Heap, Kind, Lifetime, PathTable};
-use wire::mad::{MadHeader, SaReply, SaRequest};
+use tables::{Heap, Kind, PathTable};
 use wire::{Gid, Moment, PathQuery, PathRecord};
 
 use crate::fabric::Fabric;
-use crate::kernel::{Asker, Kernels, PendingQuery, SENDS};
+use crate::kernel::{Asker, KernelKind, Kernels};
 use crate::library::{Process, View};
 use crate::sa::{self, SaModel, SaTraits};
 use crate::service::{HostService, RULES};
-use crate::timeline::{Driver, Happening, Incident, Rank, Sender, Timeline};
+use crate::timeline::{Driver, Happening, Incident, Rank, Timeline};
 
 const PROBE_TIME: Duration = Duration::from_micros(50);
 const HELPER_DELAY: Duration = Duration::from_millis(50);
 const PRIVATE_TIMEOUT: Duration = Duration::from_secs(200);
 const IPOIB_TIMEOUT: Duration = Duration::from_secs(1);
-const KERNELS_PATIENCE: Duration = Duration::from_secs(2);
-/// ibacm's defaults, with OpenSM's subnet timeout added.
-const IBACM_INTERVAL: Duration = Duration::from_secs(3);
-const IBACM_SENDS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
@@ -44,6 +39,7 @@ pub struct Setup {
     pub hosts: usize,
     pub contender: Contender,
     pub sa: SaTraits,
+    pub kernel: KernelKind,
 }
 
 /// One call of `rdma_resolve_route`. Times are from the start of the run.
@@ -56,20 +52,25 @@ pub struct IdLog {
     pub events: Vec<(Duration, Result<PathRecord, RouteError>)>,
 }
 
-struct Host {
-    table: PathTable,
-    processes: BTreeMap<usize, Process>,
-    service: Option<HostService>,
+pub(crate) struct Host {
+    /// It is made on first use, since stock needs none.
+    table: LazyCell<PathTable>,
+    pub(crate) processes: BTreeMap<usize, Process>,
+    pub(crate) service: Option<HostService>,
     /// The kernel's queries that it has, by number. It is asking for the first.
-    ibacm_queue: VecDeque<(u64, PathQuery)>,
-    ibacm_paths: BTreeMap<Gid, PathRecord>,
+    pub(crate) ibacm_queue: VecDeque<(u64, PathQuery)>,
+    pub(crate) ibacm_paths: BTreeMap<Gid, PathRecord>,
 }
 
 pub struct World {
-    contender: Contender,
-    timeline: Timeline,
-    kernels: Kernels,
-    hosts: Vec<Host>,
+    pub(crate) contender: Contender,
+    pub(crate) timeline: Timeline,
+    pub(crate) kernels: Kernels,
+    pub(crate) hosts: Vec<Host>,
+    /// The kernel's numbers for the libraries' queries.
+    private_ids: BTreeMap<(Rank, TransactionId), u64>,
+    /// How many ids have had no event.
+    pub(crate) unanswered: usize,
     pub fabric: Fabric,
     pub sa: SaModel,
     pub ids: Vec<IdLog>,
@@ -80,7 +81,7 @@ impl World {
     pub fn new(setup: Setup) -> Self {
         let (mut random, timeline) = (Rng::with_seed(setup.seed), Timeline::new());
         let host = |host| Host {
-            table: PathTable::new(Heap::leaked(), Kind::User).expect("the heap has room"),
+            table: LazyCell::new(|| PathTable::new(Heap::leaked(), Kind::User).expect("the heap has room")),
             processes: BTreeMap::new(),
             service: (setup.contender == Contender::Service)
                 .then(|| HostService::new(host, random.fork(), timeline.now)),
@@ -91,9 +92,11 @@ impl World {
             contender: setup.contender,
             hosts: (0..setup.hosts).map(host).collect(),
             timeline,
-            kernels: Kernels::default(),
+            kernels: Kernels::new(setup.kernel),
+            private_ids: BTreeMap::new(),
+            unanswered: 0,
             fabric: Fabric::new(setup.nodes),
-            sa: SaModel::new(setup.sa, random),
+            sa: SaModel::new(setup.sa, setup.seed),
             ids: Vec::new(),
             probes: 0,
         };
@@ -114,7 +117,8 @@ impl World {
         while let Some(happening) = self.timeline.next_before(end) {
             match happening {
                 Happening::Outside(incident) => self.take_incident(incident),
-                Happening::Served(sender, mad) => self.take_reply(sender, sa::answer(&self.fabric, mad)),
+                Happening::Post(number) => self.post(number),
+                Happening::Served(number, mad) => self.take_reply(number, sa::answer(&self.fabric, mad)),
                 Happening::Resend(number) => self.send(number),
                 Happening::Wake(driver) => self.wake(driver),
                 Happening::Report(driver, transaction, outcome) => self.report(driver, transaction, outcome),
@@ -145,7 +149,7 @@ impl World {
         match incident {
             Incident::Route { rank, peer, timeout } => self.resolve(rank, peer, timeout),
             Incident::Arp { host, peer } => {
-                self.ask_kernel(host, Asker::Ipoib, PathQuery::general(Fabric::key(host, peer).ends), IPOIB_TIMEOUT)
+                self.ask_kernel(host, Asker::Ipoib, PathQuery::general(Fabric::key(host, peer).ends), IPOIB_TIMEOUT);
             }
             Incident::Kill(rank) => self.process(rank).0.is_dead = true,
             Incident::Stop(rank) => self.process(rank).0.is_stopped = true,
@@ -173,7 +177,7 @@ impl World {
         if let Some(service) = self.hosts[host].service.take() {
             let (service, unanswered) = service.reopen(host, self.timeline.now);
             self.hosts[host].service = Some(service);
-            unanswered.into_iter().for_each(|number| self.send(number));
+            unanswered.into_iter().for_each(|number| self.post(number));
             self.serve(host);
         }
         for number in self.hosts[host].processes.keys().copied().collect::<Vec<_>>() {
@@ -211,7 +215,7 @@ impl World {
         }
     }
 
-    fn probe(&mut self, driver: Driver, transaction: TransactionId, path: &PathRecord) {
+    pub(crate) fn probe(&mut self, driver: Driver, transaction: TransactionId, path: &PathRecord) {
         self.probes += 1;
         self.timeline.after(Duration::ZERO, Happening::Report(driver, transaction, Outcome::Left));
         if self.fabric.reaches(path) {
@@ -219,12 +223,11 @@ impl World {
         }
     }
 
-    fn end_id(&mut self, id: usize, result: Result<PathRecord, RouteError>) {
+    pub(crate) fn end_id(&mut self, id: usize, result: Result<PathRecord, RouteError>) {
         let event = (self.elapsed(), result);
+        self.unanswered -= usize::from(self.ids[id].events.is_empty());
         self.ids[id].events.push(event);
     }
-
-    // Programs, and the library in them.
 
     fn process(&mut self, rank: Rank) -> (&mut Process, View<'_>) {
         let (Host { table, processes, service, .. }, now) = (&mut self.hosts[rank.0], self.timeline.now);
@@ -234,24 +237,28 @@ impl World {
 
     fn resolve(&mut self, rank: Rank, peer: usize, timeout: Duration) {
         let (id, host, key) = (self.ids.len(), rank.0, Fabric::key(rank.0, peer));
-        if !self.process(rank).0.is_running() {
+        if self.hosts[host].processes.get(&rank.1).is_some_and(|process| !process.is_running()) {
             return;
         }
         self.ids.push(IdLog { rank, peer, asked: self.elapsed(), timeout, events: Vec::new() });
+        self.unanswered += 1;
         match self.contender {
-            Contender::Stock | Contender::Ibacm => self.ask_kernel(host, Asker::Id(id), key.query(), timeout),
+            Contender::Stock | Contender::Ibacm => drop(self.ask_kernel(host, Asker::Id(id), key.query(), timeout)),
             Contender::Library | Contender::Service => {
                 let (process, view) = self.process(rank);
                 match process.request(view, id, key, timeout) {
                     Admission::Hit(usable) => self.end_id(id, Ok(*usable.record)),
-                    Admission::OwnQuery(transaction) => {
-                        self.ask_kernel(host, Asker::Transaction(rank, transaction, Some(id)), key.query(), timeout)
-                    }
+                    Admission::OwnQuery(query) => self.ask_itself(id, query),
                     Admission::Held => {}
                 }
                 self.act(rank);
             }
         }
+    }
+
+    fn ask_itself(&mut self, id: usize, query: TransactionId) {
+        let IdLog { rank, peer, timeout, .. } = self.ids[id];
+        self.ask_kernel(rank.0, Asker::Library(rank, query, Some(id)), Fabric::key(rank.0, peer).query(), timeout);
     }
 
     fn advance(&mut self, rank: Rank) {
@@ -265,11 +272,24 @@ impl World {
     fn act(&mut self, rank: Rank) {
         while let Some(action) = self.process(rank).0.next_action() {
             match action {
-                Action::Ask(transaction, key, ()) => {
-                    self.ask_kernel(rank.0, Asker::Transaction(rank, transaction, None), key.query(), PRIVATE_TIMEOUT)
+                Action::Ask(query, key, ()) => {
+                    let number =
+                        self.ask_kernel(rank.0, Asker::Library(rank, query, None), key.query(), PRIVATE_TIMEOUT);
+                    self.private_ids.insert((rank, query), number);
+                    self.timeline.after(Duration::ZERO, Happening::Report(Driver::Library(rank), query, Outcome::Left));
                 }
-                Action::Probe(transaction, _, path) => self.probe(Driver::Library(rank), transaction, &path),
-                Action::Cancel(transaction) => self.kernels.cancel(rank, transaction),
+                Action::AskItself(query, id) => self.ask_itself(id, query),
+                Action::Probe(probe, _, path) => self.probe(Driver::Library(rank), probe, &path),
+                Action::Hurry(timeout) => {
+                    if let Some(service) = &mut self.hosts[rank.0].service {
+                        service.server.hurry(timeout, self.timeline.now);
+                    }
+                }
+                Action::Cancel(transaction) => {
+                    if let Some(number) = self.private_ids.remove(&(rank, transaction)) {
+                        self.cancel(number);
+                    }
+                }
                 Action::Answer(id, answer) => self.end_id(id, answer.map(|usable| *usable.record)),
                 Action::Count(_) => {}
             }
@@ -277,129 +297,5 @@ impl World {
         let process = self.hosts[rank.0].processes.get_mut(&rank.1).expect("it has just acted");
         let due_at = process.due_at();
         self.timeline.wake(Driver::Library(rank), &mut process.wakes_at, due_at);
-    }
-
-    // The kernel, and those whom it asks.
-
-    fn ask_kernel(&mut self, host: usize, asker: Asker, query: PathQuery, timeout: Duration) {
-        let number =
-            self.kernels.begin(PendingQuery { host, asker, query, interval: timeout / (SENDS - 1), sends_left: SENDS });
-        if self.contender == Contender::Ibacm {
-            // Programs block for as long as it takes, but the kernel's patience ends.
-            if asker == Asker::Ipoib {
-                self.timeline.after(KERNELS_PATIENCE, Happening::Resend(number));
-            }
-            self.hosts[host].ibacm_queue.push_back((number, query));
-            return if self.hosts[host].ibacm_queue.len() == 1 {
-                self.run_ibacm(host)
-            };
-        }
-        let Some(service) = &mut self.hosts[host].service else { return self.send(number) };
-        service.beat(self.timeline.now);
-        service.server.request(&service.evidence(), number, query, self.timeline.now);
-        self.timeline.wake(Driver::Service(host), &mut service.wakes_at, self.timeline.now);
-    }
-
-    fn send(&mut self, number: u64) {
-        match self.kernels.pending.get_mut(&number) {
-            None => {}
-            Some(PendingQuery { sends_left: 0, .. }) => self.end_query(number, Err(RouteError::Silent)),
-            Some(pending) => {
-                pending.sends_left -= 1;
-                self.timeline.after(pending.interval, Happening::Resend(number));
-                self.sa.receive(
-                    &mut self.timeline,
-                    &self.fabric,
-                    Sender::Kernel(number),
-                    SaRequest::Path(pending.query).encode(0),
-                );
-            }
-        }
-    }
-
-    fn take_reply(&mut self, sender: Sender, mad: Vec<u8>) {
-        match sender {
-            Sender::Kernel(number) => {
-                let is_refusal = MadHeader::parse(&mad).is_some_and(|header| header.status.get() != 0);
-                self.end_query(number, SaReply(mad).path().filter(|_| !is_refusal).ok_or(RouteError::NoPath));
-            }
-            Sender::Service(host) => {
-                let (service, now) =
-                    (self.hosts[host].service.as_mut().expect("it sent the request"), self.timeline.now);
-                if let Some(event) =
-                    service.client.receive(Packet { address: MadAddress::default(), mad, timed_out: false }, now)
-                {
-                    service.server.hear(&service.evidence(), event, now);
-                }
-                self.serve(host);
-            }
-        }
-    }
-
-    fn end_query(&mut self, number: u64, result: Result<PathRecord, RouteError>) {
-        let Some(PendingQuery { host, asker, .. }) = self.kernels.pending.remove(&number) else { return };
-        match asker {
-            Asker::Id(id) => self.end_id(id, result),
-            Asker::Transaction(rank, transaction, id) => {
-                id.into_iter().for_each(|id| self.end_id(id, result));
-                let outcome = match result {
-                    Ok(path) => Outcome::Path(path, Lifetime::Ttl),
-                    Err(RouteError::NoPath) => Outcome::NoPath,
-                    Err(_) => Outcome::Lost,
-                };
-                self.timeline.after(Duration::ZERO, Happening::Report(Driver::Library(rank), transaction, outcome));
-            }
-            Asker::Ipoib => {}
-            Asker::Ibacm => {
-                let (first, query) = self.hosts[host].ibacm_queue.pop_front().expect("it asked for the first");
-                self.hosts[host].ibacm_paths.extend(result.ok().map(|path| (query.ends.dgid, path)));
-                self.end_query(first, result);
-                self.run_ibacm(host);
-            }
-        }
-    }
-
-    fn run_ibacm(&mut self, host: usize) {
-        while let Some(&(first, query)) = self.hosts[host].ibacm_queue.front() {
-            let Some(&path) = self.hosts[host].ibacm_paths.get(&query.ends.dgid) else {
-                let number = self.kernels.begin(PendingQuery {
-                    host,
-                    asker: Asker::Ibacm,
-                    query,
-                    interval: IBACM_INTERVAL,
-                    sends_left: IBACM_SENDS,
-                });
-                return self.send(number);
-            };
-            self.hosts[host].ibacm_queue.pop_front();
-            self.end_query(first, Ok(path));
-        }
-    }
-
-    /// One round of a host's service.
-    fn serve(&mut self, host: usize) {
-        let (Some(service), now) = (&mut self.hosts[host].service, self.timeline.now) else { return };
-        let evidence = service.evidence();
-        service.beat(now);
-        service.client.expire(now).into_iter().for_each(|event| service.server.hear(&evidence, event, now));
-        service.server.step(&evidence, &mut service.client, now);
-        let orders: Vec<_> =
-            std::iter::from_fn(|| service.server.next_order(&evidence, &mut service.client, now)).collect();
-        while let Some((packet, _)) = service.client.next_to_send(now) {
-            self.sa.receive(&mut self.timeline, &self.fabric, Sender::Service(host), packet.mad);
-        }
-        self.timeline.wake(
-            Driver::Service(host),
-            &mut service.wakes_at,
-            service.server.due_at().min(service.client.next_due()),
-        );
-        for order in orders {
-            match order {
-                Order::Probe(transaction, _, path) => self.probe(Driver::Service(host), transaction, &path),
-                Order::Reply(number, Some(path)) => self.end_query(number, Ok(*path)),
-                Order::Reply(number, None) => self.send(number),
-                Order::Cancel(_) => {}
-            }
-        }
     }
 }

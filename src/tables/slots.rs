@@ -57,13 +57,10 @@ pub enum Claim {
 }
 
 impl Slots<'_> {
-    pub const COUNT: usize = 32;
-    pub(crate) const WORDS: usize = 1 + Self::COUNT;
-
     /// `question` is a hash of what is being asked.
     pub fn claim(self, question: u64, window: usize, now: Moment) -> Claim {
         let stamp = Stamp::new(question, now).0;
-        for _ in 0..Self::COUNT {
+        for _ in 1..self.0.len() {
             let (mut free, mut in_flight) = (None, 1);
             for (position, held) in self.stamps() {
                 match held {
@@ -92,14 +89,12 @@ impl Slots<'_> {
         let _ = self.0[lease.position].compare_exchange(lease.stamp, 0, Release, Relaxed);
     }
 
-    /// Frees the slots of holders that were killed or stopped. True if there were any.
-    pub fn free_lapsed(self, now: Moment, lease: Duration) -> bool {
-        let mut any = false;
+    /// Frees the slots of holders that were killed or stopped.
+    pub fn free_lapsed(self, now: Moment, lease: Duration) {
         for (position, stamp) in self.stamps().filter(|&(_, stamp)| stamp != Stamp::FREE && !stamp.is_live(now, lease))
         {
-            any |= self.0[position].compare_exchange(stamp.0, 0, Relaxed, Relaxed).is_ok();
+            let _ = self.0[position].compare_exchange(stamp.0, 0, Relaxed, Relaxed);
         }
-        any
     }
 
     pub fn in_flight(self) -> usize {
@@ -128,6 +123,6 @@ impl Slots<'_> {
     }
 
     fn stamps(self) -> impl Iterator<Item = (usize, Stamp)> {
-        (1..=Self::COUNT).map(move |position| (position, Stamp(self.0[position].load(Acquire))))
+        (1..self.0.len()).map(move |position| (position, Stamp(self.0[position].load(Acquire))))
     }
 }

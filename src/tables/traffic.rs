@@ -12,9 +12,11 @@ use wire::{Gid, Moment};
 use crate::slots::Slots;
 
 const PORTS: usize = 16;
-const TIMING_WORDS: usize = 7;
+const TIMING_WORDS: usize = 9;
 /// The port's GUID, the SA's timing, and the slots for queries and for probes.
-const PORT_WORDS: usize = 1 + TIMING_WORDS + 2 * Slots::WORDS;
+const PORT_WORDS: usize = 1 + TIMING_WORDS + QUERY_WORDS + 1 + PortTraffic::PROBE_SLOTS;
+const QUERY_WORDS: usize = 1 + PortTraffic::QUERY_SLOTS;
+const SENT_AT: usize = 4;
 pub const WORDS: usize = PORTS * PORT_WORDS;
 /// After this long without a query, a record may go to another port.
 const ABANDONED: Duration = Duration::from_secs(60);
@@ -33,12 +35,19 @@ pub struct SaTiming {
     pub silent_since: Option<Moment>,
     /// Keys that the last process to look was waiting to ask for.
     pub backlog: u64,
+    /// When the latest query to be answered was sent.
+    pub last_answered: Moment,
+    /// Silence up to then has a known cause.
+    pub excused_at: Moment,
 }
 
 #[derive(Clone, Copy)]
 pub struct PortTraffic<'a>(&'a [AtomicU64]);
 
 impl<'a> PortTraffic<'a> {
+    pub const QUERY_SLOTS: usize = 128;
+    pub const PROBE_SLOTS: usize = 32;
+
     pub(crate) fn all(words: &'a [AtomicU64]) -> impl Iterator<Item = Self> {
         words[..WORDS].chunks(PORT_WORDS).map(Self)
     }
@@ -68,18 +77,20 @@ impl<'a> PortTraffic<'a> {
     }
 
     pub fn timing(self, now: Moment) -> SaTiming {
-        let [window, quickest, recent, sent_at, heard_at, silent_since, backlog] =
+        let [window, quickest, recent, sent_at, heard_at, silent_since, backlog, last_answered, excused_at] =
             std::array::from_fn(|n| self.0[1 + n].load(Relaxed));
         // Another process may have read the clock after we did, but not by long.
         let moment = |word| if Moment(word) <= now + ABANDONED { Moment(word).min(now) } else { Moment::PAST };
         SaTiming {
-            window: (window as usize).clamp(1, Slots::COUNT),
+            window: (window as usize).clamp(1, Self::QUERY_SLOTS),
             quickest: Duration::from_nanos(quickest).min(ABANDONED),
             recent: Duration::from_nanos(recent).min(ABANDONED),
             sent_at: moment(sent_at),
             heard_at: moment(heard_at),
             silent_since: Some(moment(silent_since)).filter(|&since| since != Moment::PAST),
             backlog,
+            last_answered: moment(last_answered),
+            excused_at: moment(excused_at),
         }
     }
 
@@ -99,12 +110,18 @@ impl<'a> PortTraffic<'a> {
         }
     }
 
+    /// True for the one process, of those that saw the last query sent at `seen`, that is to send the next.
+    pub fn claim_next_send(self, seen: Moment, now: Moment) -> bool {
+        let before = Moment(self.0[SENT_AT].swap(now.0, Relaxed));
+        before <= seen || before > now + ABANDONED
+    }
+
     pub fn queries(self) -> Slots<'a> {
-        Slots(&self.0[1 + TIMING_WORDS..][..Slots::WORDS])
+        Slots(&self.0[1 + TIMING_WORDS..][..QUERY_WORDS])
     }
 
     pub fn probes(self) -> Slots<'a> {
-        Slots(&self.0[1 + TIMING_WORDS + Slots::WORDS..])
+        Slots(&self.0[1 + TIMING_WORDS + QUERY_WORDS..])
     }
 }
 
@@ -112,6 +129,16 @@ impl SaTiming {
     fn words(&self) -> [u64; TIMING_WORDS] {
         let [quickest, recent] = [self.quickest, self.recent].map(|span| span.as_nanos() as u64);
         let silent_since = self.silent_since.unwrap_or(Moment::PAST);
-        [self.window as u64, quickest, recent, self.sent_at.0, self.heard_at.0, silent_since.0, self.backlog]
+        [
+            self.window as u64,
+            quickest,
+            recent,
+            self.sent_at.0,
+            self.heard_at.0,
+            silent_since.0,
+            self.backlog,
+            self.last_answered.0,
+            self.excused_at.0,
+        ]
     }
 }

@@ -4,6 +4,7 @@
  * make the real SA behind it look busy or guarded.
  */
 #include <linux/hrtimer.h>
+#include <linux/random.h>
 #include <rdma/ib_sa.h>
 
 #include "vib.h"
@@ -25,7 +26,7 @@ struct queued_request {
 };
 
 static struct {
-	uint latency_ms, per_second, lose_one_in;
+	uint latency_ms, per_second, lose_one_in, lose_percent, lose_next;
 	unsigned long dropped_kinds;
 	ktime_t free_at;
 } load;
@@ -101,14 +102,24 @@ static void enqueue(struct vib_node *to, const struct ib_wc *wc, const struct ib
 	list_add_tail(&request->link, &queue);
 }
 
+/* IPoIB's own queries come at any moment, so they do not use up "lose-next". */
+static bool loses_path_query(const struct ib_sa_mad *mad)
+{
+	if (load.lose_next && (mad->sa_hdr.comp_mask & IB_SA_PATH_REC_REVERSIBLE)) {
+		load.lose_next--;
+		return true;
+	}
+	return (load.lose_one_in && vib_counters.path_get % load.lose_one_in == 0) ||
+	       get_random_u32() % 100 < load.lose_percent;
+}
+
 /* True if the packet has been queued or dropped, and so must not be delivered now. */
 bool vib_sa_takes(struct vib_node *to, const struct ib_wc *wc, const struct ib_grh *grh, const void *mad)
 {
 	enum kind kind = kind_of(mad);
 
 	count(kind, mad);
-	if (test_bit(kind, &load.dropped_kinds) ||
-	    (kind == PATH && load.lose_one_in && vib_counters.path_get % load.lose_one_in == 0))
+	if (test_bit(kind, &load.dropped_kinds) || (kind == PATH && loses_path_query(mad)))
 		return true;
 	if ((kind != PATH && kind != TABLE) || !(load.latency_ms || load.per_second))
 		return false;
@@ -116,7 +127,7 @@ bool vib_sa_takes(struct vib_node *to, const struct ib_wc *wc, const struct ib_g
 	return true;
 }
 
-/* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN" or "drop KIND". */
+/* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN", "lose-percent CHANCE", "lose-next COUNT" or "drop KIND". */
 int vib_sa_command(const char *line)
 {
 	struct queued_request *request, *next;
@@ -136,6 +147,7 @@ int vib_sa_command(const char *line)
 		return min(kind, 0);
 	}
 	return sscanf(line, "latency %u", &load.latency_ms) || sscanf(line, "rate %u", &load.per_second) ||
+	       sscanf(line, "lose-percent %u", &load.lose_percent) || sscanf(line, "lose-next %u", &load.lose_next) ||
 	       sscanf(line, "lose %u", &load.lose_one_in) ? 0 : -EINVAL;
 }
 

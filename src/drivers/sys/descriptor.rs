@@ -130,7 +130,7 @@ fn borrow<'a>(fd: RawFd) -> io::Result<BorrowedFd<'a>> {
     if fd < 0 {
         return Err(Errno::BADF.into());
     }
-    // SAFETY: the number is not -1. It is only inspected or polled until `Mark::get` vouches for it.
+    // SAFETY: the number is not -1. It is only inspected or polled until `Mark::get` has checked it.
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 

@@ -38,7 +38,7 @@ impl Library {
         // SAFETY: the handle is one that `dlsym` accepts, and `name` is a C string.
         let address = found(unsafe { libc::dlsym(self.0, name.as_ptr()) })?;
         let ours = object_of(address.as_ptr()) == object_of(object_of as *const c_void);
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: the caller promises the type.
         (!ours).then(|| unsafe { std::mem::transmute_copy(&address) })
     }
 }

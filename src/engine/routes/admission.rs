@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tables::counters::Counter;
-use tables::{Claim, Slots};
+use tables::{Claim, PortTraffic};
 use wire::{Moment, PathKey};
 
 use super::interface::{Action, Admission, Caller, RouteError, RouteRequest, TransactionId};
@@ -12,11 +12,9 @@ use super::state::RouteEngine;
 use super::transactions::Purpose;
 use crate::judge::{Evidence, Need, Verdict};
 use crate::timeout::Timeout;
-use crate::window::{LONGEST_REPLY, Window};
+use crate::window::LONGEST_REPLY;
 
 const REFRESH_TIMEOUT: Timeout = Timeout(Duration::from_secs(4));
-/// The kernel resends an id's own query and we cannot stop that, so few may be in flight.
-const MOST_OWN_QUERIES: usize = 2;
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// `key` is a [shared](Evidence::shared_key) one. `can_finish` says whether the driver could give an id its
@@ -50,7 +48,13 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         if let Some(transaction) = own_query {
             return Admission::OwnQuery(transaction);
         }
-        self.hold(evidence, (who, how), key, Waiter { request, is_miss, counts_silence_from: since }, now);
+        self.hold(
+            evidence,
+            (who, how),
+            key,
+            Waiter { request, is_miss, counts_silence_from: is_miss.then_some(since) },
+            now,
+        );
         Admission::Held
     }
 
@@ -69,7 +73,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         }
     }
 
-    /// An id's own query is the quickest way, where the SA is prompt and nobody is waiting for a turn.
+    /// Only if nobody is waiting for a turn.
     fn offer_own_query(
         &mut self,
         evidence: &Evidence,
@@ -77,17 +81,15 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         timeout: Timeout,
         now: Moment,
     ) -> Option<TransactionId> {
-        let traffic = evidence.own.traffic(key.ends.sgid, now);
-        let window = Window(traffic);
-        if !window.is_prompt(timeout, now) || !self.pending.is_empty() || evidence.live_service(now).is_some() {
+        if !self.pending.is_empty() || !self.may_ask_itself(evidence, &key, timeout, now) {
             return None;
         }
-        let claim =
-            traffic.queries().claim(Purpose::OwnQuery.question(&key), window.size(now).min(MOST_OWN_QUERIES), now);
+        let window = evidence.window(key.ends.sgid, now);
+        let claim = window.traffic.queries().claim(Purpose::OwnQuery.question(&key), window.size(now), now);
         let Claim::Granted { lease, in_flight } = claim else { return None };
         // Another process may have stored the answer and freed its slot since we looked.
         if !matches!(evidence.judge(&key, Need::Connection, now, now), Verdict::Ask) {
-            traffic.queries().release(lease);
+            window.traffic.queries().release(lease);
             return None;
         }
         Some(self.begin(evidence, key, Purpose::OwnQuery, Some((lease, in_flight)), timeout, now))
@@ -101,14 +103,14 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         }
         let (id, timeout) = (id_of(&key), waiter.request.timeout);
         self.step_by(Moment::NEVER);
-        self.shortest_timeout = if self.holds_any() { self.shortest_timeout.min(timeout) } else { timeout };
+        self.shortest_held = if self.holds_any() { self.shortest_held.min(timeout) } else { timeout };
         self.pending.get_or_add(key, how, timeout).waiters.insert(who, waiter);
         self.held.insert(who, id);
         self.times.last_request = now;
-        Window(evidence.own.traffic(key.ends.sgid, now)).forget_if_idle(now);
+        evidence.window(key.ends.sgid, now).forget_if_idle(now);
         self.review(evidence, &id, Some(who), now);
-        // Behind more paths than there are slots, its turn cannot have come.
-        if self.pending.len() <= Slots::COUNT {
+        // In a large batch, the next reply or step dispatches for all of them at once.
+        if self.pending.len() <= PortTraffic::PROBE_SLOTS {
             self.dispatch(evidence, now);
         }
         self.step_by(now + self.poll_interval(now));
@@ -119,5 +121,87 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         if request.caller.is_counted() && request.since == now {
             self.actions.extend(counters.into_iter().map(Action::Count));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Counter::{RouteHits, RouteMisses};
+
+    use super::*;
+    use crate::fixtures::{MS, START, key};
+    use crate::routes::rig::{Rig, peers};
+
+    fn kind(admission: Admission) -> &'static str {
+        match admission {
+            Admission::Hit(_) => "hit",
+            Admission::OwnQuery(_) => "own",
+            Admission::Held => "held",
+        }
+    }
+
+    #[test]
+    fn a_fresh_path_is_a_hit_and_an_older_one_is_probed() {
+        let mut rig = Rig::new().knowing([8]);
+        rig.host.learn(9, START - MS);
+        assert_eq!([9, 8].map(|peer| kind(rig.ask(peer))), ["hit", "held"]);
+        assert_eq!(
+            (rig.counted([RouteHits, RouteMisses]), peers(&rig.probes), rig.queries.len()),
+            ([1, 0], vec![8], 0)
+        );
+    }
+
+    #[test]
+    fn an_id_asks_for_itself_only_on_a_prompt_sa_with_no_service() {
+        let rigs = [Rig::new().warmed(4, 1), Rig::new(), Rig::new().warmed(4, 20), Rig::with_service().warmed(4, 1)];
+        let found = rigs.map(|mut rig| (kind(rig.ask(9)), rig.counted([RouteMisses])));
+        assert_eq!(found, [("own", [1]), ("held", [1]), ("held", [1]), ("held", [1])]);
+    }
+
+    #[test]
+    fn but_not_beyond_the_window_nor_twice_for_one_path_nor_ahead_of_others() {
+        let kinds = |size, peers: [u16; 3]| {
+            let mut rig = Rig::new().warmed(size, 1);
+            peers.map(|peer| kind(rig.ask(peer)))
+        };
+        assert_eq!(kinds(2, [7, 8, 9]), ["own", "own", "held"]);
+        assert_eq!(kinds(8, [7, 7, 9]), ["own", "held", "held"]);
+    }
+
+    #[test]
+    fn an_id_that_we_could_not_finish_asks_for_itself_whatever_the_window() {
+        let cases = [
+            (Caller::Id, false, "own"),
+            (Caller::PromisedId, false, "own"),
+            (Caller::PromisedId, true, "held"),
+            (Caller::RealTimeId, true, "own"),
+            (Caller::Kernel, false, "held"),
+            (Caller::Lookup(Need::Connection), false, "held"),
+        ];
+        for (caller, can_finish, expected) in cases {
+            let mut rig = Rig::new().knowing([9]);
+            assert_eq!(kind(rig.ask_as(caller, 9, can_finish)), expected, "{caller:?}");
+            assert_eq!(rig.counted([RouteMisses]), [usize::from(expected == "own")]);
+        }
+    }
+
+    #[test]
+    fn neither_a_lookup_nor_a_request_made_again_counts_as_a_route() {
+        let mut rig = Rig::new();
+        rig.ask_as(Caller::Lookup(Need::Hint), 8, true);
+        let again = RouteRequest::new(Caller::Id, Timeout::USUAL, START - MS);
+        rig.engine.request(&rig.host.evidence(), (7, ()), key(9), again, || true, START);
+        rig.act();
+        assert_eq!(rig.counted([RouteMisses]), [0]);
+    }
+
+    #[test]
+    fn a_refresh_is_one_query_that_nobody_waits_for() {
+        let mut rig = Rig::new().knowing([9]);
+        rig.engine.refresh(&rig.host.evidence(), key(9), (), START);
+        rig.run_to(1000);
+        assert!(peers(&rig.queries) == [9] && !rig.engine.holds_any() && !rig.engine.is_idle());
+        rig.reply(0);
+        assert!(rig.engine.is_idle() && rig.answers.is_empty());
     }
 }

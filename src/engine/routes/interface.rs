@@ -63,7 +63,7 @@ pub enum Admission {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TransactionId(pub u64);
 
-/// What a driver has to say of a transaction. All but `Left` and `Lost` end it.
+/// What a driver has to say of a transaction. All but `Left` end it, though `Lost` only after a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// Its packet has only now been sent.
@@ -103,7 +103,11 @@ pub enum RouteError {
 pub enum Action<W, H> {
     /// Send this query once.
     Ask(TransactionId, PathKey, H),
+    /// This held id is to ask the SA itself, as for [`Admission::OwnQuery`]. It gets no answer from us.
+    AskItself(TransactionId, W),
     Probe(TransactionId, PathKey, CheckedPath),
+    /// Tell the service that a caller has this timeout.
+    Hurry(Timeout),
     /// Nothing more need be reported of this transaction.
     Cancel(TransactionId),
     Answer(W, Result<Usable, RouteError>),

@@ -9,8 +9,9 @@
 //! | `admission` | Whether a request is a hit, the id's own query, or held |
 //! | `review` | When a held request is answered or fails, and which queue its path waits in |
 //! | `dispatch` | Which query or probe is sent next |
+//! | `sending` | Whether a held id carries its query itself |
 //! | `replies` | What a reply changes |
-//! | `overdue` | What follows when none comes |
+//! | `overdue` | When to give up on a query or probe |
 //! | `stepping` | When the engine next needs to run |
 //!
 //! `interface`, `state`, `pending` and `transactions` hold the types that those work on.
@@ -22,6 +23,9 @@ mod overdue;
 mod pending;
 mod replies;
 mod review;
+#[cfg(test)]
+mod rig;
+mod sending;
 mod state;
 mod stepping;
 mod transactions;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use wire::{CheckedPath, Gid, Moment, PathKey};
 
@@ -15,8 +15,8 @@ pub struct Waiter {
     pub request: RouteRequest,
     /// Whether it has been counted as a miss. Otherwise it began by waiting only for a probe.
     pub is_miss: bool,
-    /// The SA's silence before this does not count towards its timeout.
-    pub counts_silence_from: Moment,
+    /// The SA's silence before this does not count towards its timeout. `None` until it needs the SA.
+    pub counts_silence_from: Option<Moment>,
 }
 
 /// Each port has these queues, which are served in this order.
@@ -147,10 +147,17 @@ impl<W: Ord, H> PendingPaths<W, H> {
         self.queues.iter().map(|(&(port, queue), members)| (port, queue, members.len())).collect()
     }
 
-    /// The path behind `place`, which starts at zero and is moved on.
-    pub fn next_in(&self, port: Gid, queue: Queue, place: &mut u64) -> Option<&PendingPath<W, H>> {
-        let (arrival, id) = self.queues.get(&(port, queue))?.range((Excluded(*place), Unbounded)).next()?;
-        *place = *arrival;
+    /// The oldest or the newest path among these places in a queue. Its place is taken out of the range.
+    pub fn take_place(
+        &self,
+        port: Gid,
+        queue: Queue,
+        places: &mut Range<u64>,
+        newest: bool,
+    ) -> Option<&PendingPath<W, H>> {
+        let mut members = self.queues.get(&(port, queue))?.range(places.clone());
+        let (&place, id) = if newest { members.next_back() } else { members.next() }?;
+        *places = if newest { places.start..place } else { place + 1..places.end };
         self.all.get(id)
     }
 }

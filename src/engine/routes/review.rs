@@ -10,32 +10,28 @@ use wire::{Moment, PathKey};
 use super::interface::{Action, RouteError, RouteRequest};
 use super::pending::{PathId, Queues, Waiter};
 use super::state::RouteEngine;
-use super::transactions::Purpose;
 use crate::judge::{Evidence, Need, Usable, Verdict};
-use crate::window::{LONGEST_REPLY, Window};
-
-/// As often as the kernel would send it.
-const MOST_TRIES: u32 = 11;
+use crate::timeout::Timeout;
+use crate::window::LONGEST_REPLY;
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// Answers those of a path's waiters that can be answered, and queues the path for the rest. With `only`,
     /// the others are left as they are.
     pub(super) fn review(&mut self, evidence: &Evidence, id: &PathId, only: Option<W>, now: Moment) {
         let Some(path) = self.pending.get(id) else { return };
-        let (key, how, timeout) = (path.key, path.how, path.timeout);
-        let window = Window(evidence.own.traffic(key.ends.sgid, now));
-        let silent_since = silent_since(evidence, &key, now);
+        let key = path.key;
+        let silent_since = evidence.window(key.ends.sgid, now).silent_since(now);
+        let sa_silent_from = counts_silence_from(evidence, &key, now);
+        // The service needs this long for as many tries as the kernel would make.
+        let shortest = evidence.live_service(now).map_or(Timeout::default(), |_| Timeout::SHORTEST_AT_SERVICE);
+        let are_probes_ignored = self.probe_timer.are_probes_ignored(now);
         let mut queues = if only.is_some() { path.queues } else { Queues::default() };
-        let mut is_last_call = false;
         let range = only.map_or((Unbounded, Unbounded), |who| (Included(who), Included(who)));
         let answered = path.waiters.extract_if(range, |&who, waiter| {
             let RouteRequest { caller, since, timeout } = waiter.request;
-            let kept_waiting_since = window.silent_since(now).map_or(since, |silent| silent.min(since));
+            let kept_waiting_since = silent_since.map_or(since, |silent| silent.min(since));
             let grace_at = kept_waiting_since + timeout.wait_before_grace();
             let need = if caller.need() == Need::Connection && now >= grace_at { Need::Overdue } else { caller.need() };
-            let unheard_since = waiter.counts_silence_from.max(silent_since.unwrap_or(now));
-            let last_call_at = unheard_since + timeout.0;
-            let fails_at = unheard_since + timeout.longest_silence() + self.listener_delay;
             let answer = match evidence.judge(&key, need, since, now) {
                 Verdict::Use(usable) => {
                     if since >= usable.expires && need == Need::Overdue {
@@ -45,20 +41,28 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                     Ok(usable)
                 }
                 Verdict::Refused => Err(RouteError::NoPath),
-                Verdict::Probe(record) => {
-                    queues.probe = Some(record);
-                    return false;
-                }
-                Verdict::Ask if now >= fails_at || path.losses >= MOST_TRIES => Err(RouteError::Silent),
-                Verdict::Ask => {
-                    queues.urgent |= need != Need::Hint;
-                    queues.background |= need == Need::Hint;
-                    is_last_call |= now >= last_call_at && window.may_make_last_call(last_call_at, timeout, now);
-                    // Requests that began moments apart are dealt with together.
-                    let next = [grace_at, last_call_at, fails_at].into_iter().filter(|&at| at > now).min();
-                    let next = next.unwrap_or(now).max(now + timeout.0 / 50);
-                    self.times.next_review = self.times.next_review.min(next);
-                    return false;
+                verdict @ (Verdict::Probe(_) | Verdict::Ask) => {
+                    if let Verdict::Probe(record) = verdict {
+                        queues.probe = Some(record);
+                        if !are_probes_ignored {
+                            return false;
+                        }
+                    }
+                    // A path whose own queries keep being lost fails though the SA answers others.
+                    let needs_sa_since = *waiter.counts_silence_from.get_or_insert(now);
+                    let silent_from =
+                        if path.losses >= Timeout::TRIES { needs_sa_since } else { needs_sa_since.max(sa_silent_from) };
+                    let fails_at =
+                        silent_from + timeout.max(shortest).longest_silence(evidence.rules.tick) + self.listener_delay;
+                    if now < fails_at {
+                        queues.urgent |= need != Need::Hint;
+                        queues.background |= need == Need::Hint;
+                        // Requests that began moments apart are dealt with together.
+                        let next = if now < grace_at { grace_at } else { fails_at };
+                        self.times.next_review = self.times.next_review.min(next.max(now + timeout.negligible() / 2));
+                        return false;
+                    }
+                    Err(RouteError::Silent)
                 }
             };
             push_answer(&mut self.actions, evidence.own.kind, who, waiter, answer);
@@ -70,10 +74,6 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         queues.background |= path.refresh_until.is_some_and(|until| now < until);
         self.times.next_review = self.times.next_review.min(self.next_full_review(now));
         self.pending.set_queues(id, queues);
-        if is_last_call {
-            let transaction = self.begin(evidence, key, Purpose::Query, None, timeout, now);
-            self.actions.push_back(Action::Ask(transaction, key, how));
-        }
     }
 
     /// Answers each of a path's waiters for which `answer` has one.
@@ -112,10 +112,106 @@ fn push_answer<W, H>(
     actions.push_back(Action::Answer(who, answer));
 }
 
-/// Since when the SA has owed this port a reply and given none. While our query waits its turn at the
-/// service, the replies that the service gets count too.
-pub(super) fn silent_since(evidence: &Evidence, key: &PathKey, now: Moment) -> Option<Moment> {
-    let own = Window(evidence.own.traffic(key.ends.sgid, now)).silent_since(now)?;
-    let served = evidence.system.and_then(|system| system.existing_traffic(key.ends.sgid));
-    Some(served.map_or(own, |traffic| own.max(traffic.timing(now).heard_at)))
+/// While our query waits its turn at the service, the replies that the service gets count too.
+pub(super) fn counts_silence_from(evidence: &Evidence, key: &PathKey, now: Moment) -> Moment {
+    let served = evidence.services_window(key.ends.sgid).map_or(Moment::PAST, |window| window.counts_silence_from(now));
+    evidence.window(key.ends.sgid, now).counts_silence_from(now).max(served)
+}
+
+#[cfg(test)]
+mod tests {
+    use Counter::{Coalesced, GraceRoutes, RouteHits, RouteMisses};
+
+    use super::*;
+    use crate::fixtures::{MS, SECOND, START, gid};
+    use crate::routes::Outcome;
+    use crate::routes::rig::{Rig, peers};
+
+    fn ends_at(mut rig: Rig, timeout_ms: u32) -> (u32, Result<u16, RouteError>) {
+        rig.timeout = Timeout(timeout_ms * MS);
+        rig.ask(9);
+        rig.run_to(30_000);
+        let [(at, 1, answer)] = rig.answers[..] else { panic!("{:?}", rig.answers) };
+        (at, answer)
+    }
+
+    #[test]
+    fn a_silent_sa_fails_a_request_when_the_kernel_would() {
+        for (timeout, kernels) in [(10, 88), (100, 176), (2000, 2279)] {
+            let (at, answer) = ends_at(Rig::new(), timeout);
+            assert!(answer == Err(RouteError::Silent) && (kernels..=kernels + 1 + timeout / 80).contains(&at), "{at}");
+        }
+    }
+
+    #[test]
+    fn the_delay_of_a_listener_is_added() {
+        let mut rig = Rig::new();
+        rig.engine.set_listener_delay(SECOND);
+        assert_eq!(ends_at(rig, 100).0, 1176);
+    }
+
+    #[test]
+    fn a_reply_to_anyone_starts_the_timeout_again_even_one_to_the_service() {
+        for is_to_service in [false, true] {
+            let mut rig = Rig::with_service();
+            rig.timeout = Timeout(100 * MS);
+            rig.ask(9);
+            rig.run_to(150);
+            let table = if is_to_service { rig.host.system() } else { &rig.host.own };
+            table.traffic(gid(1), rig.now).change_timing(rig.now, |timing| timing.heard_at = rig.now);
+            rig.run_to(1000);
+            assert_eq!(rig.answers, [(326, 1, Err(RouteError::Silent))]);
+        }
+    }
+
+    #[test]
+    fn a_path_whose_own_queries_are_all_lost_fails_though_others_are_answered() {
+        let mut rig = Rig::new().warmed(8, 20);
+        rig.timeout = Timeout(100 * MS);
+        rig.ask(9);
+        for ms in (10..1000).step_by(10) {
+            rig.run_to(ms);
+            rig.window().on_reply(rig.now, true, rig.now);
+        }
+        assert!(matches!(rig.answers[..], [(300..600, 1, Err(RouteError::Silent))]), "{:?}", rig.answers);
+    }
+
+    #[test]
+    fn an_expired_path_is_probed_and_used_once_the_sa_has_kept_a_connection_waiting() {
+        let mut rig = Rig::new();
+        rig.host.learn(9, START - 60 * SECOND);
+        rig.ask(9);
+        rig.run_to(499);
+        assert!(rig.probes.is_empty());
+        rig.run_to(510);
+        rig.confirm(0);
+        assert_eq!((&rig.answers[..], rig.counted([GraceRoutes])), (&[(510, 1, Ok(9))][..], [1]));
+    }
+
+    #[test]
+    fn a_confirmed_path_is_a_hit_and_a_shared_query_is_coalesced() {
+        let mut rig = Rig::new().knowing([8]);
+        rig.ask_all([8, 9, 9, 9]);
+        rig.run_to(20);
+        rig.confirm(0);
+        rig.reply(0);
+        assert_eq!(rig.counted([RouteHits, RouteMisses, Coalesced, GraceRoutes]), [1, 3, 2, 0]);
+    }
+
+    #[test]
+    fn a_path_that_the_sa_had_to_give_again_is_a_miss() {
+        let mut rig = Rig::new().knowing([9]);
+        rig.ask(9);
+        rig.run_to(60);
+        rig.report(rig.queries[0].id, Outcome::NoPath);
+        assert_eq!(rig.counted([RouteHits, RouteMisses]), [0, 1]);
+    }
+
+    #[test]
+    fn once_probes_are_seen_to_be_ignored_the_sa_is_asked_at_once() {
+        let mut rig = Rig::new().warmed(100, 20).knowing(10..110);
+        rig.ask_all(10..110);
+        rig.run_to(55);
+        assert_eq!(peers(&rig.queries).len(), 100);
+    }
 }

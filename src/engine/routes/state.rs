@@ -10,6 +10,7 @@ use super::interface::Action;
 use super::pending::{PathId, PendingPaths, Queues};
 use super::transactions::Transaction;
 use crate::judge::Evidence;
+use crate::probe_timer::ProbeTimer;
 use crate::timeout::Timeout;
 
 /// `W` names a waiting request, and `H` is whatever the driver needs in order to ask.
@@ -25,8 +26,11 @@ pub struct RouteEngine<W, H> {
     pub(super) times: Times,
     /// How far we have read the announcements in our own table and in the service's.
     pub(super) announcements_read: [u64; 2],
-    /// Among the requests that have been held since none last was.
-    pub(super) shortest_timeout: Timeout,
+    /// Among the held requests. One that has left counts until the next full review.
+    pub(super) shortest_held: Timeout,
+    pub(super) probe_timer: ProbeTimer,
+    /// Whether the next transaction is for the newest path in its queue, or for the oldest.
+    pub(super) takes_newest: bool,
     /// Whether the next free slot is reserved for this process.
     pub(super) has_reservation: bool,
     /// How long ibacm, or a service that has hung, may sit on a query before the SA sees it.
@@ -41,10 +45,12 @@ pub(super) struct Times {
     pub next_step: Moment,
     /// When every pending path is next looked at.
     pub next_review: Moment,
-    /// No query is sent before this, since a whole table is on its way.
-    pub paused_until: Moment,
     /// After an unreadable reply, ids ask for themselves until then.
     pub stands_aside_until: Moment,
+    /// In a library, the short timeout that it last told the service of, and when.
+    pub told_service: (Timeout, Moment),
+    /// In the service, a short timeout that it has been told of, and until when it heeds that.
+    pub hurry: (Timeout, Moment),
 }
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
@@ -58,7 +64,9 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             actions: VecDeque::new(),
             times: Times { next_step: Moment::NEVER, next_review: Moment::NEVER, ..Times::default() },
             announcements_read: [0; 2],
-            shortest_timeout: Timeout::USUAL,
+            shortest_held: Timeout::USUAL,
+            probe_timer: ProbeTimer::default(),
+            takes_newest: false,
             has_reservation: false,
             listener_delay: Duration::ZERO,
         }
@@ -81,6 +89,16 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         self.pending.is_empty() && self.transactions.is_empty()
     }
 
+    /// The timeout by which to time resends and probes. It does not make anyone fail sooner.
+    pub(super) fn hurried(&self, timeout: Timeout, now: Moment) -> Timeout {
+        let (hurry, until) = self.times.hurry;
+        if now < until { timeout.min(hurry) } else { timeout }
+    }
+
+    pub(super) fn shortest_timeout(&self, now: Moment) -> Timeout {
+        self.hurried(if self.holds_any() { self.shortest_held } else { Timeout::USUAL }, now)
+    }
+
     /// The request gets no answer. Its query goes on, for whoever asks next.
     pub fn withdraw(&mut self, who: W) {
         let Some(id) = self.held.remove(&who) else { return };
@@ -99,5 +117,30 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         }
         self.pending = PendingPaths::new();
         std::mem::take(&mut self.held).into_keys()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::routes::rig::Rig;
+
+    #[test]
+    fn a_withdrawn_request_gets_no_answer_and_its_path_is_not_asked_for() {
+        let mut rig = Rig::new();
+        rig.ask_all([8, 8, 9]);
+        [1, 3].into_iter().for_each(|who| rig.engine.withdraw(who));
+        rig.run_to(20);
+        rig.reply(0);
+        assert_eq!((rig.answers, rig.queries.len()), (vec![(20, 2, Ok(8))], 1));
+    }
+
+    #[test]
+    fn abandoning_frees_every_slot_and_names_those_who_waited() {
+        let mut rig = Rig::new();
+        rig.ask_all([8, 9]);
+        let waited: Vec<_> = rig.engine.abandon(&rig.host.evidence(), rig.now).collect();
+        rig.act();
+        assert_eq!((waited, rig.cancelled.len(), rig.window().traffic.queries().in_flight()), (vec![1, 2], 1, 0));
+        assert!(rig.engine.is_idle());
     }
 }

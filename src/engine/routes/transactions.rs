@@ -1,7 +1,5 @@
 //! A query or probe in flight.
 
-use std::time::Duration;
-
 use tables::{Lease, PortTraffic, Slots, hash};
 use wire::{CheckedPath, Moment, PathKey};
 
@@ -42,9 +40,10 @@ impl Purpose {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Its reply is expected before then.
-    AwaitedUntil(Moment),
-    /// It has given up its slot, and stays in case its reply is only late.
+    /// Its driver is making an id for it.
+    Leaving,
+    Sent,
+    /// A probe that has given up its slot, and stays in case its answer is only late.
     Overdue,
 }
 
@@ -56,8 +55,6 @@ pub struct Transaction {
     /// A change from then on may be missing from the reply.
     pub began: Moment,
     pub left_at: Moment,
-    /// How long after it has left it becomes overdue.
-    pub wait: Duration,
     pub lease: Option<Lease>,
     /// How many were in flight with it.
     pub in_flight: usize,
@@ -70,6 +67,5 @@ impl Transaction {
         if let Some(lease) = self.lease.take() {
             self.purpose.slots(traffic).release(lease);
         }
-        self.stage = Stage::Overdue;
     }
 }

@@ -12,7 +12,7 @@ use super::state::{AwaitedTables, Topology, Upkeep};
 use super::usual_path::UsualPath;
 use crate::store;
 
-/// How long misses wait for a table that they have brought forward, before they are asked for singly again.
+/// Other hosts in the same job fetch theirs too, so for this long a table may be why the SA is silent.
 const TABLE_WAIT: Duration = Duration::from_secs(15);
 /// A reply slower than this has queued behind other hosts'.
 const BUSY_REPLY: Duration = Duration::from_millis(100);
@@ -138,5 +138,90 @@ impl Upkeep {
     fn check(&self, record: PathRecord) -> Option<(PathKey, Result<CheckedPath, PathFault>)> {
         let key = self.general_key(self.port.gid, record.dgid, record.pkey)?;
         Some((key, CheckedPath::new(PathRecord { pkey: record.pkey.as_full(), ..record }, &key)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{MS, SECOND, gid, record, served_key};
+    use crate::upkeep::rig::{Rig, Sa, upkeep, when};
+
+    /// How many misses it takes to bring a table forward, if 2,000 do.
+    fn misses_to_fetch(rig: &mut Rig) -> Option<u32> {
+        (1..2000).find(|_| {
+            rig.upkeep.take_miss(&rig.host.own, &served_key(9), &record(9), rig.now);
+            rig.upkeep.take_due(&rig.host.own, rig.now).is_some()
+        })
+    }
+
+    #[test]
+    fn the_table_is_fetched_at_the_start_and_again_within_service_ttl() {
+        let mut rig = Rig::new(Sa::new());
+        let fetches = when(&rig.run_to(300), SaRequest::is_bulk);
+        assert!(matches!(fetches[..], [0, 210..=231]), "{fetches:?}");
+        assert!((2..10).all(|peer| rig.serves(peer)) && rig.host.own.counters().total(Counter::BulkQueries) == 2);
+    }
+
+    #[test]
+    fn but_never_where_qos_is_on() {
+        let mut rig = Rig::new(Sa { qos_is_on: true, ..Sa::new() });
+        assert!(when(&rig.run_to(600), SaRequest::is_bulk).is_empty() && misses_to_fetch(&mut rig).is_none());
+        assert_eq!(rig.upkeep.qos_is_on(), Some(true));
+    }
+
+    #[test]
+    fn only_a_full_member_of_the_default_partition_names_it() {
+        let [named, any] = [Some(PKey::DEFAULT), None].map(|pkey| SaRequest::AllPaths(gid(1), pkey));
+        let requests = |pkeys: &[PKey]| upkeep(&Rig::new(Sa::new()).host, pkeys).table_requests();
+        assert_eq!(requests(&[PKey::DEFAULT]), [named]);
+        assert_eq!(requests(&[PKey::new(0x7fff)]), [any]);
+        assert_eq!(requests(&[PKey::DEFAULT, PKey::new(0x8005)]), [named, any]);
+    }
+
+    #[test]
+    fn the_size_comes_from_the_table_or_the_switch_or_our_own_lid() {
+        let size = |drops| Rig::settled(Sa { drops, top_lid: 100, ..Sa::new() }).upkeep.pacer.ports;
+        assert_eq!(size(|_| false), Some(8));
+        assert_eq!(size(SaRequest::is_bulk), Some(100));
+        assert_eq!(size(|request| request.is_bulk() || matches!(request, SaRequest::Link(_))), Some(4));
+    }
+
+    #[test]
+    fn of_a_peers_paths_the_first_is_kept_and_one_that_is_impossible_is_refused() {
+        let at = |peer, lid: u16| PathRecord { dlid: Lid(lid.into()), ..record(peer) };
+        let rig = Rig::settled(Sa { paths: vec![at(8, 80), at(8, 81), at(9, 0)], ..Sa::new() });
+        let lid = |peer| Some(rig.host.own.get(&served_key(peer))?.record?.dlid.get());
+        assert_eq!(([8, 9].map(lid), rig.host.own.counters().total(Counter::PathsRefused)), ([Some(80), None], 1));
+    }
+
+    #[test]
+    fn misses_that_cost_what_a_table_does_bring_it_forward_and_it_is_awaited() {
+        let mut rig = Rig::settled(Sa::new());
+        assert!(!rig.upkeep.awaits_table(rig.now));
+        assert_eq!([(); 2].map(|()| misses_to_fetch(&mut rig)), [Some(256); 2]);
+        assert_eq!(
+            [15 * SECOND - MS, 15 * SECOND].map(|later| rig.upkeep.awaits_table(rig.now + later)),
+            [true, false]
+        );
+        let request = rig.upkeep.table_requests()[0];
+        assert!(rig.upkeep.hear(&rig.host.own, request, rig.now, rig.sa.answer(request), rig.now));
+        assert!(!rig.upkeep.awaits_table(rig.now));
+    }
+
+    #[test]
+    fn it_takes_more_on_a_large_fabric_or_a_busy_sa() {
+        let mut large = Rig::settled(Sa { top_lid: 8000, ..Sa::new() });
+        large.run_to(20);
+        assert_eq!(misses_to_fetch(&mut large), Some(1000));
+        let mut busy = Rig::settled(Sa::new());
+        busy.host.own.traffic(gid(1), busy.now).change_timing(busy.now, |timing| timing.recent = 101 * MS);
+        assert!(matches!(misses_to_fetch(&mut busy), Some(257..=1024)));
+    }
+
+    #[test]
+    fn a_guarded_sas_table_is_not_awaited() {
+        let mut rig = Rig::settled(Sa { drops: |request| matches!(request, SaRequest::Link(_)), ..Sa::new() });
+        assert!(misses_to_fetch(&mut rig).is_some() && !rig.upkeep.awaits_table(rig.now));
     }
 }

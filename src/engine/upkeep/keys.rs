@@ -27,3 +27,27 @@ impl Upkeep {
         self.qos == Qos::Off && !by_service
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{key, served_key};
+    use crate::upkeep::rig::{Rig, Sa};
+
+    #[test]
+    fn queries_share_a_key_only_once_qos_is_known_to_be_off() {
+        let rigs = [Rig::new(Sa::new()), Rig::settled(Sa { qos_is_on: true, ..Sa::new() }), Rig::settled(Sa::new())];
+        let own = Some(key(9).without_sm());
+        assert_eq!(rigs.each_ref().map(|rig| rig.upkeep.key(key(9).query())), [own, own, Some(served_key(9))]);
+        assert_eq!(rigs.map(|rig| rig.upkeep.key(served_key(9).query())), [None, None, Some(served_key(9))]);
+    }
+
+    #[test]
+    fn another_partition_or_subnet_is_not_ours_to_answer() {
+        let (rig, ends) = (Rig::settled(Sa::new()), key(9).ends);
+        let routed = Endpoints { sgid: Gid([0xfd; 16]), dgid: Gid([0xfe; 16]), ..ends };
+        for ends in [Endpoints { pkey: PKey::new(0x8005), ..ends }, routed] {
+            assert_eq!(rig.upkeep.key(PathQuery::general(ends)), None);
+        }
+    }
+}

@@ -75,3 +75,61 @@ impl Upkeep {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use Lifetime::{ServiceTtl, Ttl, WhileSamplesAgree};
+
+    use super::*;
+    use crate::fixtures::{MS, key, path, record, served_key};
+    use crate::upkeep::rig::{Rig, Sa, upkeep};
+
+    fn lifetimes_with(change: impl Fn(&mut PathRecord)) -> [Lifetime; 2] {
+        let mut sa = Sa::new();
+        change(&mut sa.paths[7]);
+        let rig = Rig::settled(sa);
+        [8, 9].map(|peer| rig.lifetime(peer).unwrap())
+    }
+
+    #[test]
+    fn only_a_path_with_the_one_sl_and_the_best_rate_and_mtu_lasts() {
+        assert_eq!(lifetimes_with(|_| ()), [WhileSamplesAgree; 2]);
+        assert_eq!(lifetimes_with(|path| path.rate = 0x87), [WhileSamplesAgree, ServiceTtl]);
+        assert_eq!(lifetimes_with(|path| path.rate = 0x91), [ServiceTtl, WhileSamplesAgree]);
+        assert_eq!(lifetimes_with(|path| path.mtu = 0x84), [WhileSamplesAgree, ServiceTtl]);
+        assert_eq!(lifetimes_with(|path| path.qos_class_sl = 1.into()), [ServiceTtl; 2]);
+    }
+
+    #[test]
+    fn a_path_for_one_service_lasts_for_ttl_and_one_to_ourselves_is_not_sampled() {
+        let mut rig = Rig::settled(Sa::new());
+        let mut lifetime = |key, peer| rig.upkeep.lifetime_of(&rig.host.own, &key, &record(peer));
+        assert_eq!([lifetime(key(9).without_sm(), 9), lifetime(served_key(1), 1)], [Ttl, ServiceTtl]);
+    }
+
+    #[test]
+    fn a_better_path_shortens_the_others_even_after_a_restart() {
+        for has_restarted in [false, true] {
+            let mut rig = Rig::settled(Sa::new());
+            if has_restarted {
+                let qos = rig.upkeep.qos;
+                rig.upkeep = upkeep(&rig.host, &[PKey::DEFAULT]);
+                rig.upkeep.qos = qos;
+            }
+            let better = PathRecord { rate: 0x91, ..record(20) };
+            assert_eq!(rig.upkeep.lifetime_of(&rig.host.own, &served_key(20), &better), WhileSamplesAgree);
+            assert_eq!(rig.lifetime(9), Some(ServiceTtl));
+        }
+    }
+
+    #[test]
+    fn a_reply_to_a_query_from_before_a_flush_is_not_stored() {
+        let mut rig = Rig::settled(Sa::new());
+        rig.upkeep.flush(&rig.host.own, rig.now);
+        let stored = [rig.now, rig.now + MS].map(|asked_at| {
+            rig.upkeep.store(&rig.host.own, &served_key(20), Some(path(20)), asked_at, asked_at);
+            rig.lifetime(20).is_some()
+        });
+        assert_eq!(stored, [false, true]);
+    }
+}

@@ -15,11 +15,11 @@ mod keys;
 mod lifetimes;
 mod pacing;
 mod requests;
+#[cfg(test)]
+pub(crate) mod rig;
 mod state;
 mod survey;
 mod surveying;
-#[cfg(test)]
-mod tests;
 mod usual_path;
 mod voiding;
 

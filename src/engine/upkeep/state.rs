@@ -43,7 +43,7 @@ pub(super) enum Surveying {
     Running(Survey),
 }
 
-/// Tables that misses have brought forward, and are waiting for.
+/// Tables that misses have brought forward.
 pub(super) struct AwaitedTables {
     pub count: usize,
     pub until: Moment,

@@ -65,3 +65,36 @@ impl Survey {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use Finding::{Nothing, PartitionAgrees, TableDiffers};
+    use tables::Lifetime;
+
+    use super::*;
+    use crate::fixtures::{START, path, record, served_key};
+
+    /// Every draw is peer 9, and the SA gives these answers for as long as it is asked.
+    fn findings(partitions: usize, answers: &[Option<PathRecord>]) -> Vec<Finding> {
+        let mut survey = Survey::new(vec![PKey::DEFAULT; partitions], START);
+        let drawn = (served_key(9), Entry::from_sa(Some(path(9)), START, Lifetime::WhileSamplesAgree));
+        answers.iter().map_while(|&fresh| survey.next_sample(|_| Some(drawn)).map(|_| survey.compare(fresh))).collect()
+    }
+
+    #[test]
+    fn two_samples_agree_for_each_partition() {
+        assert_eq!(findings(2, &[Some(record(9)); 9]), [Nothing, PartitionAgrees, Nothing, PartitionAgrees]);
+    }
+
+    #[test]
+    fn peers_that_are_down_say_nothing_and_eight_are_enough() {
+        assert_eq!(findings(1, &[None; 20]), [const { Nothing }; 8]);
+    }
+
+    #[test]
+    fn one_changed_path_or_three_moved_peers_show_that_the_table_differs() {
+        assert_eq!(findings(1, &[Some(PathRecord { mtu: 0x84, ..record(9) })]), [TableDiffers]);
+        let moved = PathRecord { dlid: record(8).dlid, ..record(9) };
+        assert_eq!(findings(1, &[Some(moved); 3]), [Nothing, Nothing, TableDiffers]);
+    }
+}

@@ -118,3 +118,69 @@ impl Upkeep {
         finding == Finding::PartitionAgrees
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{START, key};
+    use crate::upkeep::rig::{Rig, Sa, is_sample, is_survey, when};
+
+    /// Its table has come, and no other will.
+    fn without_more_tables() -> Rig {
+        let mut rig = Rig::settled(Sa::new());
+        rig.sa.drops = SaRequest::is_bulk;
+        rig
+    }
+
+    #[test]
+    fn surveys_of_two_samples_keep_a_table_beyond_service_ttl() {
+        let mut rig = without_more_tables();
+        let sent = rig.run_to(1000);
+        let surveys = when(&sent, is_survey);
+        assert!(surveys.windows(2).all(|pair| (180..=225).contains(&(pair[1] - pair[0]))), "{surveys:?}");
+        assert!(surveys.len() >= 4 && when(&sent, is_sample).len() == 2 * surveys.len() && rig.serves(9));
+    }
+
+    #[test]
+    fn a_changed_fabric_or_qos_ends_the_table_at_the_next_survey() {
+        let changes: [fn(&mut Sa); 2] =
+            [|sa| sa.paths.iter_mut().for_each(|path| path.mtu = 0x84), |sa| sa.qos_is_on = true];
+        for change in changes {
+            let mut rig = without_more_tables();
+            change(&mut rig.sa);
+            rig.run_to(226);
+            assert!((2..10).filter(|&peer| rig.serves(peer)).count() <= 1);
+        }
+    }
+
+    #[test]
+    fn an_unanswered_survey_is_tried_again_at_doubling_pauses_of_up_to_half_a_minute() {
+        let surveys = when(&Rig::new(Sa { drops: |_| true, ..Sa::new() }).run_to(300), is_survey);
+        let pauses: Vec<_> = surveys.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        assert!(pauses[0] <= 1 && (4..=8).contains(&pauses[3]), "{pauses:?}");
+        assert!(pauses[5..].iter().all(|pause| (15..=30).contains(pause)), "{pauses:?}");
+    }
+
+    #[test]
+    fn a_miss_brings_only_the_first_survey_forward() {
+        let is_hastened = |mut rig: Rig| {
+            rig.upkeep.surveying = Surveying::Due(Moment::NEVER);
+            rig.upkeep.note_miss(&key(9), START);
+            rig.upkeep.next_due() == START
+        };
+        let unanswered = Rig::settled(Sa { drops: |_| true, ..Sa::new() });
+        assert_eq!([Rig::new(Sa::new()), Rig::settled(Sa::new()), unanswered].map(is_hastened), [true, false, false]);
+    }
+
+    #[test]
+    fn a_path_that_is_newer_than_the_rest_is_never_the_sample() {
+        let mut rig = without_more_tables();
+        rig.run_to(230);
+        for peer in 3..10 {
+            let key = crate::fixtures::served_key(peer);
+            rig.upkeep.store(&rig.host.own, &key, Some(crate::fixtures::path(peer)), rig.now, rig.now);
+        }
+        let drawn = |start| rig.upkeep.draw(&rig.host.own, PKey::DEFAULT, start).unwrap().0.ends.dgid.guid();
+        assert!((0..2000).step_by(97).all(|start| drawn(start) == 2));
+    }
+}

@@ -69,3 +69,50 @@ impl Upkeep {
         table.counters().add(Counter::Invalidations, 1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::gid;
+    use crate::upkeep::rig::{Rig, Sa, when};
+
+    fn after_trap(trap: u16) -> Rig {
+        let mut rig = Rig::settled(Sa::new());
+        rig.upkeep.hear_trap(&rig.host.own, &Notice { trap, gid: gid(9) }, rig.now);
+        rig
+    }
+
+    #[test]
+    fn only_a_small_fabric_subscribes() {
+        for (top_lid, count) in [(512, 4), (513, 0)] {
+            let mut rig = Rig::new(Sa { top_lid, ..Sa::new() });
+            assert_eq!(when(&rig.run_to(10), |request| matches!(request, SaRequest::Subscribe(_))).len(), count);
+            assert_eq!(rig.upkeep.is_subscribed(), count != 0);
+        }
+    }
+
+    #[test]
+    fn a_port_that_comes_or_goes_loses_its_path_alone() {
+        for (trap, is_kept) in [(trap::PORT_APPEARED, false), (trap::PORT_VANISHED, false), (1, true)] {
+            let rig = after_trap(trap);
+            assert_eq!([8, 9].map(|peer| rig.serves(peer)), [true, is_kept]);
+        }
+    }
+
+    #[test]
+    fn after_a_reroute_no_path_is_served_until_a_survey_agrees() {
+        for trap in [trap::PATHS_INVALID, trap::PATHS_RECOMPUTED] {
+            let mut rig = after_trap(trap);
+            assert!(!rig.serves(8));
+            assert!(when(&rig.run_to(2), SaRequest::is_bulk).is_empty() && rig.serves(8));
+        }
+    }
+
+    #[test]
+    fn after_a_flush_the_table_is_fetched_again() {
+        let mut rig = Rig::settled(Sa::new());
+        rig.upkeep.flush(&rig.host.own, rig.now);
+        assert!(!rig.serves(8));
+        assert!(when(&rig.run_to(2), SaRequest::is_bulk) == [1] && rig.serves(8));
+    }
+}

@@ -87,11 +87,11 @@ impl Rounds {
 fn advance(work: &mut Work) {
     let caches = work.background.caches;
     let State { routes, lookups, watch, files, duty, .. } = &mut *work.state;
-    let events = routes.poll();
+    let (polled_at, events) = (clock::now(), routes.poll());
     lookups.advance(&mut Tools { caches, routes, watch, files, namespace: duty.namespace }, events);
     work.ids().collect_replies();
     work.act();
-    work.state.routes.step(caches);
+    work.state.routes.step(caches, polled_at);
     work.act();
     work.background.notify_waiters();
 }

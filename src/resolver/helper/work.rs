@@ -148,6 +148,10 @@ impl Work {
         self.state.lookups.request(self.background.caches, target, need)
     }
 
+    pub fn note_new_tos(&mut self, handle: u32) {
+        self.state.ids.note_new_tos(handle);
+    }
+
     pub fn wake_helper(&mut self) {
         self.state.duty.wake();
     }
@@ -163,10 +167,11 @@ impl Work {
     pub fn act(&mut self) {
         let mut has_answered = false;
         while let Some(notice) = self.state.routes.next_notice(self.background.caches) {
-            has_answered |= matches!(notice, Notice::Answer(..));
+            has_answered |= !matches!(notice, Notice::Cancelled(_));
             match notice {
                 Notice::Answer(Client::Id(handle), answer) => self.ids().answer(handle, answer),
                 Notice::Answer(Client::Lookup(id), answer) => self.state.lookups.answer(id, answer),
+                Notice::AskItself(handle, query) => self.ids().ask_itself(handle, query),
                 Notice::Cancelled(query) => self.state.ids.stop_listening_for(query),
             }
         }

@@ -6,7 +6,7 @@ use drivers::clock;
 use drivers::sys::descriptor::FileId;
 use drivers::ucma::KernelId;
 use engine::held_id::Ending;
-use engine::{Admission, Caller, Evidence, Outcome};
+use engine::{Admission, Caller, Evidence, Outcome, TransactionId};
 
 use super::connection::Connection;
 use super::note::IdState;
@@ -36,7 +36,14 @@ impl Ids<'_> {
         // While an id is held, its channel is known to be open to the helper.
         let proven = self.waiting.held_channel(kernel.channel);
         let channel_file = proven.or_else(|| FileId::of(kernel.channel).ok())?;
-        let id = WaitingId { address: connection.address, kernel, channel_file, route, wait: Wait::Held };
+        let id = WaitingId {
+            address: connection.address,
+            kernel,
+            channel_file,
+            route,
+            wait: Wait::Held,
+            has_new_tos: false,
+        };
         // An id that had this handle was closed behind our back.
         self.end_wait(kernel.handle, Outcome::Abandoned);
 
@@ -64,24 +71,51 @@ impl Ids<'_> {
         })
     }
 
+    /// A held id's turn has come, and it is to carry its own query.
+    pub fn ask_itself(&mut self, handle: u32, query: TransactionId) {
+        let Some(id) = self.waiting.remove(handle).filter(|id| id.checked().is_some()) else {
+            return self.routes.report(self.caches, query, Outcome::Abandoned);
+        };
+        let timeout = id.route.request.timeout.0;
+        match (!id.has_new_tos).then(|| id.kernel.resolve_route(timeout)) {
+            Some(Ok(())) => self.waiting.insert(WaitingId { wait: Wait::Asking(query), ..id }),
+            // The kernel knows no SM for now, which is the SA's silence like any other.
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.routes.report(self.caches, query, Outcome::Lost);
+                self.admit_again(id, &mut HelperFitness::Fit);
+            }
+            Some(Err(_)) | None => {
+                self.routes.report(self.caches, query, Outcome::Abandoned);
+                if id.kernel.lacks_route() {
+                    self.finish(id, Ending::AskItself(timeout));
+                }
+            }
+        }
+    }
+
     /// Goes on with an id that was let go of in order to move, and is now `kernel`.
     pub fn take_back(&mut self, id: WaitingId, kernel: KernelId, helper: &mut HelperFitness) {
-        let (Ok(channel_file), Some(evidence)) = (FileId::of(kernel.channel), self.caches.evidence()) else { return };
-        let (id, ask_itself) =
-            (WaitingId { kernel, channel_file, ..id }, Ending::AskItself(id.route.request.timeout.0));
+        let Ok(channel_file) = FileId::of(kernel.channel) else { return };
+        // We would not have heard of a new ToS meanwhile.
+        let id = WaitingId { kernel, channel_file, has_new_tos: true, ..id };
         match id.wait {
             Wait::Asking(_) => {}
             Wait::Posted { status, .. } => self.finish(id, Ending::PostError(status)),
-            Wait::TurnedAway => self.finish(id, ask_itself),
-            Wait::Held => match self.admit(&evidence, &id, false, helper, clock::now()) {
-                Admission::Hit(usable) => self.finish(id, Ending::SetPath(usable.record)),
-                Admission::Held => self.waiting.insert(id),
-                // Its ToS may have changed meanwhile, so we do not learn from its query.
-                Admission::OwnQuery(query) => {
-                    self.routes.report(self.caches, query, Outcome::Abandoned);
-                    self.finish(id, ask_itself);
-                }
-            },
+            Wait::TurnedAway => self.finish(id, Ending::AskItself(id.route.request.timeout.0)),
+            Wait::Held => self.admit_again(id, helper),
+        }
+    }
+
+    fn admit_again(&mut self, id: WaitingId, helper: &mut HelperFitness) {
+        let Some(evidence) = self.caches.evidence() else { return };
+        match self.admit(&evidence, &id, false, helper, clock::now()) {
+            Admission::Hit(usable) => self.finish(id, Ending::SetPath(usable.record)),
+            Admission::Held => self.waiting.insert(id),
+            // Its ToS may have changed meanwhile, so we do not learn from its query.
+            Admission::OwnQuery(query) => {
+                self.routes.report(self.caches, query, Outcome::Abandoned);
+                self.finish(id, Ending::AskItself(id.route.request.timeout.0));
+            }
         }
     }
 

@@ -31,6 +31,8 @@ pub struct WaitingId {
     pub(super) channel_file: FileId,
     pub(super) route: Route,
     pub(super) wait: Wait,
+    /// Its program has set another ToS since it asked, so its own query would no longer be for its key.
+    pub(super) has_new_tos: bool,
 }
 
 impl WaitingId {
@@ -115,6 +117,12 @@ impl WaitingIds {
             self.asking.remove(&query);
         }
         Some(id)
+    }
+
+    pub fn note_new_tos(&mut self, handle: u32) {
+        if let Some(id) = self.all.get_mut(&handle) {
+            id.has_new_tos = true;
+        }
     }
 
     pub fn stop_listening_for(&mut self, query: TransactionId) {

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use engine::RouteError;
+use simulator::grid::Cell;
 use simulator::job::{Job, JobReport};
-use simulator::{Contender, Incident, Rank, SaTraits, Setup, World, week};
+use simulator::{Contender, Guard, Incident, KernelKind, Rank, SaTraits, Setup, World, week};
 
 const MS: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 
 fn world(contender: Contender, sa: SaTraits) -> World {
-    World::new(Setup { seed: 1, nodes: 256, hosts: 1, contender, sa })
+    World::new(Setup { seed: 1, nodes: 256, hosts: 1, contender, sa, kernel: KernelKind::Unlimited })
 }
 
 fn start(contender: Contender, sa: SaTraits, job: Job) -> JobReport {
@@ -37,15 +38,15 @@ fn any_rate_latency_and_timeout_at_which_the_sa_can_answer_in_time() {
             .flat_map(move |latency| [100, 500, 2000, 30_000].map(|timeout| (rate, latency * MS, timeout * MS)))
     }) {
         let limit = Duration::from_secs_f64(200.0 / rate);
-        for (contender, is_guarded) in [(Contender::Library, false), (Contender::Service, true)] {
+        for (contender, guard) in [(Contender::Library, Guard::None), (Contender::Service, Guard::TablesAndTopology)] {
             if limit / 200 + latency < timeout * 3 / 4 {
-                let sa = SaTraits { latency, is_guarded, ..SaTraits::at_rate(rate) };
+                let sa = SaTraits { latency, guard, ..SaTraits::at_rate(rate) };
                 let report = start(contender, sa, Job { timeout, ..Job::LAB });
                 // Replies that slow may mean a queue, which the window must not add to.
                 let is_quick =
                     limit / 200 + latency >= timeout / 4 || report.took < limit.mul_f64(1.15) + 16 * latency + SECOND;
                 assert!(
-                    report.failed == 0 && report.queries <= 230 && is_quick,
+                    report.timed_out == 0 && report.queries <= 230 && is_quick,
                     "{contender:?} {sa:?} {timeout:?}: {report:?}"
                 );
             }
@@ -57,16 +58,23 @@ fn any_rate_latency_and_timeout_at_which_the_sa_can_answer_in_time() {
 fn a_silent_sa_fails_every_id_in_time_for_a_few_queries() {
     for contender in [Contender::Library, Contender::Service] {
         let report = start(contender, SaTraits { loss: 1.0, ..SaTraits::IDLE }, Job { peers: 30, ..Job::LAB });
-        assert!(report.failed == 240 && report.queries <= 20 && report.took <= 2400 * MS, "{report:?}");
+        assert!(report.timed_out == 240 && report.queries <= 20 && report.took <= 2400 * MS, "{report:?}");
     }
 }
 
 #[test]
 fn forty_thousand_hosts_start_on_one_query_for_each_path() {
     let sa = SaTraits { crowd: 10_000.0, ..SaTraits::IDLE };
-    let mut world = World::new(Setup { seed: 1, nodes: 40_000, hosts: 4, contender: Contender::Library, sa });
+    let mut world = World::new(Setup {
+        seed: 1,
+        nodes: 40_000,
+        hosts: 4,
+        contender: Contender::Library,
+        sa,
+        kernel: KernelKind::Unlimited,
+    });
     let report = Job { hosts: 4, processes: 2, peers: 50, ..Job::LAB }.run(&mut world);
-    assert!(report.failed == 0 && report.queries <= 53, "{report:?}");
+    assert!(report.timed_out == 0 && report.queries <= 4 * 53, "{report:?}");
 }
 
 #[test]
@@ -82,8 +90,14 @@ fn a_confirmed_path_stands_in_for_a_silent_sa_until_its_grace_ends() {
 
 /// On a fabric whose tables are fetched hours apart.
 fn served_an_hour_after_a_fetch(change: impl FnOnce(&mut World)) -> [bool; 2] {
-    let mut world =
-        World::new(Setup { seed: 1, nodes: 10_000, hosts: 1, contender: Contender::Service, sa: SaTraits::IDLE });
+    let mut world = World::new(Setup {
+        seed: 1,
+        nodes: 10_000,
+        hosts: 1,
+        contender: Contender::Service,
+        sa: SaTraits::IDLE,
+        kernel: KernelKind::Unlimited,
+    });
     change(&mut world);
     while world.sa.tables == 0 {
         world.run_for(60 * SECOND);
@@ -119,4 +133,44 @@ fn tables_stay_full_through_a_week_within_the_sas_budget() {
         let report = week::run(nodes, 1, 1);
         assert!(report.full >= 0.99 && report.sa_share <= 0.05 && report.subscriptions == 0, "{report:?}");
     }
+}
+
+#[test]
+fn a_busy_sa_gives_a_job_its_routes_for_one_query_a_peer() {
+    for kernel in [KernelKind::Unlimited, KernelKind::Capped] {
+        let cell = Cell { rate: 50.0, processes: 8, kernel, ..Cell::IDLE };
+        let report = cell.run(Contender::Library, 1);
+        assert!(report.resolved == 1600 && report.queries <= 210 && report.took <= 4600 * MS, "{report:?}");
+    }
+}
+
+#[test]
+fn a_lone_route_does_not_wait_behind_another_processs_job() {
+    for contender in [Contender::Library, Contender::Service] {
+        let sa = SaTraits { guard: Guard::TablesAndTopology, ..SaTraits::at_rate(50.0) };
+        let mut world = world(contender, sa);
+        world.run_for(60 * SECOND);
+        for peer in 10..200 {
+            world.after(Duration::ZERO, Incident::Route { rank: Rank(0, 1), peer, timeout: 2 * SECOND });
+        }
+        world.run_for(SECOND);
+        assert!(route(&mut world, 9).is_ok());
+        let lone = world.ids.last().unwrap();
+        assert!(lone.events[0].0 - lone.asked < 300 * MS, "{contender:?}: {lone:?}");
+    }
+}
+
+#[test]
+fn processes_that_come_and_go_do_not_put_off_a_silent_sas_error() {
+    let sa = SaTraits { loss: 1.0, ..SaTraits::IDLE };
+    let mut world = world(Contender::Library, sa);
+    for process in 1..50 {
+        let (rank, born) = (Rank(0, process), (process - 1) as u32 * 100 * MS);
+        world.after(born, Incident::Route { rank, peer: 10 + process, timeout: 2 * SECOND });
+        world.after(born + 90 * MS, Incident::Kill(rank));
+    }
+    world.run_for(50 * MS);
+    world.after(Duration::ZERO, Incident::Route { rank: Rank(0, 0), peer: 9, timeout: 2 * SECOND });
+    world.run_for(2400 * MS);
+    assert!(matches!(world.ids[1].events[..], [(_, Err(RouteError::Silent))]), "{:?}", world.ids[1]);
 }

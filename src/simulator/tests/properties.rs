@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use engine::upkeep::QUERY_COST;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use simulator::{Contender, IdLog, Incident, Rank, SaTraits, Setup, World};
+use simulator::{Contender, Guard, IdLog, Incident, KernelKind, Rank, SaTraits, Setup, World};
 
 const PROCESSES: usize = 4;
 const PEERS: std::ops::Range<usize> = 1..13;
@@ -31,17 +32,19 @@ fn setup() -> impl Strategy<Value = Setup> {
         prop::sample::select(vec![10.0, 50.0, 50_000.0]),
         0..400u64,
         prop::sample::select(vec![0.0, 0.2]),
-        any::<bool>(),
+        prop::sample::select(vec![Guard::None, Guard::TablesAndTopology]),
+        prop::sample::select(vec![KernelKind::Unlimited, KernelKind::Capped]),
     );
     (any::<u64>(), prop::sample::select(vec![Contender::Library, Contender::Service]), sa).prop_map(
-        |(seed, contender, (rate, latency, loss, is_guarded))| {
+        |(seed, contender, (rate, latency, loss, guard, kernel))| {
             let latency = Duration::from_millis(latency.saturating_sub(200)) + SaTraits::IDLE.latency;
             Setup {
                 seed,
                 nodes: PEERS.end,
                 hosts: 1,
                 contender,
-                sa: SaTraits { latency, loss, is_guarded, ..SaTraits::at_rate(rate) },
+                kernel,
+                sa: SaTraits { latency, loss, guard, ..SaTraits::at_rate(rate) },
             }
         },
     )
@@ -72,6 +75,17 @@ fn states(history: &History, from: Duration, to: Duration) -> &[(Duration, u32, 
     &history[at(from) - 1..at(to)]
 }
 
+/// How often the kernel would resend if, of the ids that wait at any moment, only the most hurried did.
+fn resends_of_one_id_at_a_time(ids: &[IdLog]) -> u64 {
+    const STEP: Duration = Duration::from_millis(10);
+    let resends_in = |step: u32| {
+        let waits =
+            |id: &&IdLog| id.events.first().is_some_and(|&(ended, _)| (id.asked..ended).contains(&(step * STEP)));
+        ids.iter().filter(waits).map(|id| id.timeout).min().map_or(0.0, |timeout| STEP.div_duration_f64(timeout / 10))
+    };
+    (0..3000).map(resends_in).sum::<f64>() as u64
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 5000, ..Config::default() })]
 
@@ -98,7 +112,11 @@ proptest! {
             }
         }
         // Stock would send up to eleven for each id.
-        prop_assert!(world.sa.requests <= 3 * world.ids.len() as u64 + 60, "{} for {} ids", world.sa.requests, world.ids.len());
-        prop_assert!(world.sa.longest_queue < Duration::from_secs(2), "{:?}", world.sa.longest_queue);
+        let resends = resends_of_one_id_at_a_time(&world.ids);
+        let allowed = 3 * world.ids.len() as u64 + 60 + resends;
+        prop_assert!(world.sa.requests <= allowed, "{} for {} ids", world.sa.requests, world.ids.len());
+        // Where the SA is too slow for those resends, they queue as they do with stock.
+        let of_resends = QUERY_COST.mul_f64(setup.sa.crowd * resends as f64);
+        prop_assert!(world.sa.longest_queue < Duration::from_secs(2) + of_resends, "{:?}", world.sa.longest_queue);
     }
 }
