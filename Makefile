@@ -63,13 +63,13 @@ bench: setup
 	$(CARGO) build --release --locked --target-dir target -p rdmaresolve-simulator --bins -p rdmaresolve-drivers --examples
 	benches/run
 
-# Every tenth fault, or with MUTANTS=1 all of them. A fault counts as caught if a test of the engine
+# Every seventh fault, or with MUTANTS=1 all of them. A fault counts as caught if a test of the engine
 # fails or hangs.
-MUTANTS ?= 10
+MUTANTS ?= 7
 mutants:
 	$(CARGO) mutants --version || $(CARGO) install --locked cargo-mutants
 	-$(CARGO) mutants --package rdmaresolve-engine --profile mutants --exclude fixtures.rs --exclude rig.rs --output target \
-		--shard 0/$(MUTANTS) --sharding round-robin
+		--shard 0/$(MUTANTS) --sharding round-robin --timeout 8
 	cd target/mutants.out && caught=$$(cat caught.txt timeout.txt | wc -l) && all=$$((caught + $$(wc -l <missed.txt))) && \
 		echo "$$caught of $$all caught" && [ $$all -ge 100 ] && [ $$((10 * caught)) -ge $$((9 * all)) ]
 

@@ -418,4 +418,11 @@ mod tests {
         let host = knowing_peer();
         assert_eq!([9, 8].map(|peer| host.evidence().own_entry_expires(&key(peer))), [Some(START + 10 * SECOND), None]);
     }
+
+    #[test]
+    fn an_ignored_probe_is_tried_again_after_a_second() {
+        let host = knowing_peer();
+        host.sight(9, false, START + 2 * SECOND);
+        assert_eq!([3 * SECOND - MS, 3 * SECOND].map(|span| after(&host, Need::Connection, span)), ["ask", "probe"]);
+    }
 }

@@ -277,4 +277,58 @@ mod tests {
         assert!(client.receive(reply(packet, 0), now).is_none(), "a late reply belongs to no try");
         assert_eq!(send(&mut client).0.address, SA);
     }
+
+    /// How long the kernel is to wait for each try, if each meets this fate.
+    fn tries(request: SaRequest, query: Option<TransactionId>, fate: impl Fn(Packet) -> Packet) -> Vec<u64> {
+        let (mut client, mut waits) = (asking(0), Vec::new());
+        client.submit(request, query);
+        loop {
+            let now = client.next_due();
+            let (packet, wait) = client.next_to_send(now).unwrap();
+            assert_eq!(client.next_due(), now + wait + GRACE);
+            waits.push(wait.as_secs());
+            if client.receive(fate(packet), now + wait).is_some() {
+                return waits;
+            }
+            let pause = client.next_due().since(now + wait);
+            let longest = FIRST_BACKOFF * (1 << waits.len());
+            assert!((longest / 2..=longest).contains(&pause), "{pause:?}");
+        }
+    }
+
+    #[test]
+    fn a_request_is_tried_three_times_but_not_a_silent_table_nor_the_route_engines_query() {
+        let (table, query) = (SaRequest::AllPaths(Gid::ZERO, None), Some(TransactionId(1)));
+        let silent = |packet| Packet { timed_out: true, ..packet };
+        let answered = |status| move |packet| reply(packet, status);
+        assert_eq!(tries(SaRequest::ClassPortInfo, None, silent), [1, 2, 4]);
+        assert_eq!(tries(SaRequest::ClassPortInfo, None, answered(0x0300)), [1]);
+        assert_eq!(tries(table, None, silent), [40]);
+        assert_eq!(tries(table, None, answered(status::NO_RESOURCES)), [40; 3]);
+        assert_eq!(tries(SaRequest::ClassPortInfo, query, silent), [11]);
+        assert_eq!(tries(SaRequest::ClassPortInfo, query, answered(status::BUSY)), [11]);
+        assert_eq!(tries(SaRequest::ClassPortInfo, query, answered(status::REDIRECT)), [11; 3]);
+    }
+
+    #[test]
+    fn a_report_is_acknowledged_to_its_sender_with_the_sas_qkey() {
+        let (mut client, sender) = (asking(0), MadAddress { lid: 7, qkey: 0, ..SA });
+        let mut mad = SaRequest::ClassPortInfo.encode(0);
+        mad[3] = method::REPORT;
+        client.receive(Packet { address: sender, mad, timed_out: false }, Moment::PAST);
+        let (packet, _) = client.next_to_send(Moment::PAST).unwrap();
+        assert_eq!((packet.address, packet.mad[3]), (MadAddress { lid: 7, ..SA }, method::REPORT | method::RESPONSE));
+    }
+
+    #[test]
+    fn a_cancelled_query_is_neither_sent_nor_awaited() {
+        let mut client = asking(0);
+        (1..=4).for_each(|query| client.submit(SaRequest::ClassPortInfo, Some(TransactionId(query))));
+        let sent = [(); 2].map(|()| MadHeader::parse(&send(&mut client).0.mad).unwrap().transaction.get());
+        [1, 3].into_iter().for_each(|query| client.cancel(TransactionId(query)));
+        assert_eq!(sent.map(|transaction| client.awaits(transaction)), [false, true]);
+        assert_eq!(client.queue.iter().map(|exchange| exchange.query).collect::<Vec<_>>(), [Some(TransactionId(4))]);
+        client.clear();
+        assert_eq!(client.next_due(), Moment::NEVER);
+    }
 }

@@ -294,4 +294,18 @@ mod tests {
             assert_eq!(rig.now, START + fails_at * MS);
         }
     }
+
+    #[test]
+    fn even_the_fourth_is_not_given_to_a_request_made_after_it_was_asked() {
+        let mut rig = asking();
+        for nth in 0..4 {
+            rig.host.own.note_change(rig.now);
+            rig.run_to(40 + 20 * nth);
+            if nth == 3 {
+                rig.ask(9);
+            }
+            rig.reply(nth as usize);
+        }
+        assert_eq!(rig.answers, [(100, 1, Ok(9))]);
+    }
 }

@@ -214,4 +214,13 @@ mod tests {
         rig.run_to(55);
         assert_eq!(peers(&rig.queries).len(), 100);
     }
+
+    #[test]
+    fn an_unexpired_path_is_no_grace_route_however_long_it_took() {
+        let mut rig = Rig::new().knowing([9]);
+        rig.ask(9);
+        rig.run_to(600);
+        rig.confirm(0);
+        assert_eq!((rig.answers.len(), rig.counted([GraceRoutes])), (1, [0]));
+    }
 }

@@ -152,4 +152,15 @@ mod tests {
         assert_eq!(told(Rig::with_service().warmed(8, 20)), [(0, 900), (0, 800), (51, 800)]);
         assert_eq!(told(Rig::new().warmed(8, 20)), []);
     }
+
+    #[test]
+    fn an_ids_own_query_has_left_at_once_so_it_can_be_overtaken() {
+        let mut rig = Rig::new().warmed(4, 1);
+        let Admission::OwnQuery(first) = rig.ask(8) else { panic!() };
+        rig.run_to(1);
+        let Admission::OwnQuery(second) = rig.ask(9) else { panic!() };
+        rig.report(second, Outcome::Path(record(9), tables::Lifetime::Ttl));
+        rig.run_to(20);
+        assert!(matches!(rig.cancelled[..], [(_, query)] if query == first));
+    }
 }

@@ -224,4 +224,14 @@ mod tests {
         let mut rig = Rig::settled(Sa { drops: |request| matches!(request, SaRequest::Link(_)), ..Sa::new() });
         assert!(misses_to_fetch(&mut rig).is_some() && !rig.upkeep.awaits_table(rig.now));
     }
+
+    #[test]
+    fn a_whole_table_replaces_what_was_usual_and_the_path_to_ourselves_has_no_say() {
+        let mut rig = Rig::settled(Sa::new());
+        rig.sa.paths.iter_mut().for_each(|path| path.rate = 0x87);
+        rig.sa.paths.push(record(1));
+        let request = rig.upkeep.table_requests()[0];
+        rig.upkeep.hear(&rig.host.own, request, rig.now, rig.sa.answer(request), rig.now);
+        assert_eq!(rig.lifetime(9), Some(Lifetime::WhileSamplesAgree));
+    }
 }

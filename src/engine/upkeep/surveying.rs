@@ -183,4 +183,15 @@ mod tests {
         let drawn = |start| rig.upkeep.draw(&rig.host.own, PKey::DEFAULT, start).unwrap().0.ends.dgid.guid();
         assert!((0..2000).step_by(97).all(|start| drawn(start) == 2));
     }
+
+    #[test]
+    fn only_the_sample_that_renews_a_partition_is_news() {
+        let mut rig = without_more_tables();
+        rig.upkeep.begin_survey(rig.now);
+        let mut news = Vec::new();
+        while let Some(request) = rig.upkeep.take_due(&rig.host.own, rig.now) {
+            news.push(rig.upkeep.hear(&rig.host.own, request, rig.now, rig.sa.answer(request), rig.now));
+        }
+        assert_eq!(news, [false, false, true]);
+    }
 }
