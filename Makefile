@@ -53,7 +53,7 @@ demo: setup
 test: setup
 	$(MAKE) -j3 all rust-tests test-programs bench-programs
 	$(MAKE) deb rpm
-	capi-tests/run capi-tests/scenarios/*.sh $(addsuffix @$(OLD_KERNEL),kernel probes service)
+	capi-tests/run capi-tests/scenarios/*.sh kernel@$(OLD_KERNEL)
 
 rust-tests:
 	MAKEFLAGS= $(CARGO) test --locked --workspace

@@ -35,6 +35,19 @@ busy_job() {
 test_a_job_starts_under_a_busy_sa() { sa 'rate 50'; busy_job "$OURS"; at_most "$(count)" 260; }
 test_the_service_starts_it_without_the_library() { start_service_behind_a_guard 'rate 50'; busy_job; }
 
+test_a_probe_confirms_a_path() {
+    RDMARESOLVE_TTL=600 start_probe
+    says "$(truth 1020)" route node1020 1
+    eventually is_confirmed_by_a_probe 1020
+}
+is_confirmed_by_a_probe() {
+    local path
+    path=$(truth "$1")
+    outlast_sighting
+    reset_count
+    says "$path" route "node$1" 1 && same "$(probes) $(count)" "1 0"
+}
+
 test_doctor_and_verify_compare_with_librdmacm() {
     exits 0 user rdmaresolve doctor
     has "$output" "we read a route from this kernel as librdmacm does"
