@@ -79,7 +79,7 @@ function jobs(    n, s) {
 }
 
 function adverse(row, title) {
-    print "| " title " | " cell(row "_resolved", "stock") " | " number(median(row "_ms", "stock")) " | " cell(row "_resolved", "ours") " | " number(median(row "_ms", "ours")) " |"
+    print "| " title " | " number(median(row "_resolved", "stock")) " | " number(median(row "_ms", "stock")) " | " number(median(row "_resolved", "ours")) " | " number(median(row "_ms", "ours")) " |"
 }
 
 function adversity() {
