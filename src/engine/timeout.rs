@@ -17,15 +17,17 @@ impl Timeout {
     pub const TRIES: u32 = 11;
 
     /// The kernel waits a tenth of the timeout after each try. It rounds that up to whole ticks of its
-    /// clock, and its timer adds one more. With a short timeout, that is most of the wait.
+    /// clock, and its timer adds one more. With a short timeout, that is most of the wait. Timers of 63 ticks
+    /// or more fire only on every eighth tick, those eight times as long on every 64th, and so on.
     pub fn resend_interval(self, tick: Duration) -> Duration {
         let ticks = (self.0 / 10).as_nanos().div_ceil(tick.as_nanos()) as u32;
-        (ticks + 1) * tick
+        let granularity = (ticks / 63).checked_ilog(8).map_or(1, |level| 8 << (3 * level));
+        (ticks + 1).next_multiple_of(granularity) * tick
     }
 
-    /// After this much silence, stock has failed the route. The kernel's long timers run up to 4% late.
+    /// After this much silence, stock has failed the route.
     pub(crate) fn longest_silence(self, tick: Duration) -> Duration {
-        (Self::TRIES * self.resend_interval(tick)).max(self.0.mul_f64(1.14))
+        Self::TRIES * self.resend_interval(tick)
     }
 
     /// By then the kernel has failed an id that asks for itself.
@@ -63,15 +65,15 @@ mod tests {
     }
 
     #[test]
-    fn the_kernels_waits_are_whole_ticks_and_one_more() {
-        assert_eq!(in_ms(|timeout| timeout.resend_interval(4 * MS)), [8, 16, 204, 2004]);
-        assert_eq!(in_ms(|timeout| timeout.resend_interval(MS)), [2, 11, 201, 2001]);
+    fn the_kernels_waits_are_rounded_up_as_its_timers_are() {
+        assert_eq!(in_ms(|timeout| timeout.resend_interval(4 * MS)), [8, 16, 204, 2016]);
+        assert_eq!(in_ms(|timeout| timeout.resend_interval(MS)), [2, 11, 208, 2048]);
     }
 
     #[test]
     fn we_bear_silence_for_as_long_as_the_kernel_does() {
-        assert_eq!(in_ms(|timeout| timeout.longest_silence(4 * MS) + MS / 2), [88, 176, 2280, 22_800]);
-        assert_eq!(in_ms(|timeout| timeout.latest_error(4 * MS) + MS / 2), [96, 192, 2484, 24_804]);
+        assert_eq!(in_ms(|timeout| timeout.longest_silence(4 * MS) + MS / 2), [88, 176, 2244, 22_176]);
+        assert_eq!(in_ms(|timeout| timeout.latest_error(4 * MS) + MS / 2), [96, 192, 2448, 24_192]);
     }
 
     #[test]

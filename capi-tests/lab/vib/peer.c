@@ -84,9 +84,19 @@ void vib_peer_answer_mad(struct vib_node *peer, struct vib_node *asker, u16 aske
 	vib_deliver(asker, 1, wc, &back, &reply, sizeof(reply));
 }
 
+bool vib_is_arp_request(const void *packet, u32 length)
+{
+	const struct ipoib_arp *arp = packet;
+
+	return length >= sizeof(*arp) && arp->protocol == htons(ETH_P_ARP) && arp->hdr.ar_op == htons(ARPOP_REQUEST);
+}
+
 /*
- * The node that has the address replies. To a broadcast in `group` it also asks for the asker's address, as it
- * would if the two were starting a job together. IPoIB needs a path from the SA to answer that.
+ * The node that has the address replies, once it would have had a path to the asker from the SA.
+ *
+ * In a job, as many peers ask for this host's address as it asks for theirs. So a broadcast in `group` is also met
+ * at once by a request, which the asker's IPoIB needs a path to answer. That has no sender's address, or the asker
+ * would learn it before the reply.
  */
 void vib_peer_answer_arp(struct vib_node *asker, u32 qpn, u16 pkey_index, const union ib_gid *group,
 			 const void *packet, u32 length)
@@ -96,8 +106,9 @@ void vib_peer_answer_arp(struct vib_node *asker, u32 qpn, u16 pkey_index, const 
 	struct ib_grh grh = {};
 	struct ipoib_arp reply;
 	struct vib_node *peer;
+	ktime_t due;
 
-	if (length < sizeof(*request) || request->protocol != htons(ETH_P_ARP) || request->hdr.ar_op != htons(ARPOP_REQUEST))
+	if (!vib_is_arp_request(packet, length))
 		return;
 	peer = vib_end_node(ntohl(request->target.address) - FIRST_ADDRESS);
 	if (!peer || peer->hca || vib_state(vib_lid_port(peer)) != IB_PORT_ACTIVE)
@@ -109,9 +120,12 @@ void vib_peer_answer_arp(struct vib_node *asker, u32 qpn, u16 pkey_index, const 
 	reply.hdr.ar_op = htons(ARPOP_REPLY);
 	reply.sender.flags_qpn = htonl(IPOIB_QPN);
 	memcpy(reply.sender.gid, &grh.sgid, sizeof(grh.sgid));
-	vib_deliver(asker, qpn, wc, &grh, &reply, sizeof(reply));
+	due = vib_sa_would_answer_ipoib_at();
+	if (due != KTIME_MAX)
+		vib_deliver_at(due, asker, qpn, &wc, &grh, &reply, sizeof(reply));
 	if (!group)
 		return;
+	reply.sender.address = 0;
 	reply.hdr.ar_op = htons(ARPOP_REQUEST);
 	wc.wc_flags = IB_WC_GRH;
 	grh.dgid = *group;

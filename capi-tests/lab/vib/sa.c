@@ -3,7 +3,6 @@
  * The wire in front of the subnet administrator. It counts requests, and can
  * make the real SA behind it look busy or guarded.
  */
-#include <linux/hrtimer.h>
 #include <linux/random.h>
 #include <rdma/ib_sa.h>
 
@@ -11,27 +10,20 @@
 
 /* OpenSM drops a request that has been queued for this long. */
 #define LONGEST_WAIT_MS 10000
+/* About what the real OpenSM takes here. */
+#define IDLE_REPLY_US 1000
+#define IPOIB_TRIES 11
+#define IPOIB_RESEND_MS 104
 #define ATTR_SWITCH_INFO_REC 0x14
 
 enum kind { PATH, TABLE, TOPOLOGY, REPORT, OTHER, NO_REQUEST };
 static const char *const kind_names[] = { "path", "table", "topology", "report", "other" };
-
-struct queued_request {
-	struct list_head link;
-	ktime_t due;
-	struct vib_node *to;
-	struct ib_wc wc;
-	struct ib_grh grh;
-	struct ib_sa_mad mad;
-};
 
 static struct {
 	uint latency_ms, per_second, lose_one_in, lose_percent, lose_next;
 	unsigned long dropped_kinds;
 	ktime_t free_at;
 } load;
-static LIST_HEAD(queue);
-static struct hrtimer timer;
 
 static enum kind kind_of(const struct ib_sa_mad *mad)
 {
@@ -63,43 +55,42 @@ static void count(enum kind kind, const struct ib_sa_mad *mad)
 	vib_counters.reports += kind == REPORT;
 }
 
-static enum hrtimer_restart deliver_due(struct hrtimer *unused)
+/* When the SA would be done with a request that came at `now`. KTIME_MAX if it would drop it. */
+static ktime_t served_at(ktime_t now)
 {
-	struct queued_request *request, *next;
-	unsigned long irq;
+	ktime_t start = max(now, load.free_at);
 
-	spin_lock_irqsave(&vib_lock, irq);
-	list_for_each_entry_safe(request, next, &queue, link) {
-		if (ktime_after(request->due, ktime_get())) {
-			hrtimer_start(&timer, request->due, HRTIMER_MODE_ABS);
-			break;
-		}
-		vib_deliver(request->to, 1, request->wc, &request->grh, &request->mad, sizeof(request->mad));
-		list_del(&request->link);
-		kfree(request);
-	}
-	spin_unlock_irqrestore(&vib_lock, irq);
-	return HRTIMER_NORESTART;
+	if (ktime_ms_delta(start, now) >= LONGEST_WAIT_MS)
+		return KTIME_MAX;
+	return ktime_add_ns(start, load.per_second ? NSEC_PER_SEC / load.per_second : 0);
 }
 
 static void enqueue(struct vib_node *to, const struct ib_wc *wc, const struct ib_grh *grh,
 		    const struct ib_sa_mad *mad)
 {
-	ktime_t now = ktime_get(), start = max(now, load.free_at);
-	struct queued_request *request;
+	ktime_t served = served_at(ktime_get());
 
-	if (ktime_ms_delta(start, now) >= LONGEST_WAIT_MS)
+	if (served == KTIME_MAX)
 		return;
-	request = kmalloc(sizeof(*request), GFP_ATOMIC);
-	if (!request)
-		return;
-	load.free_at = ktime_add_ns(start, load.per_second ? NSEC_PER_SEC / load.per_second : 0);
-	*request = (struct queued_request){
-		.due = ktime_add_ms(load.free_at, load.latency_ms), .to = to, .wc = *wc, .grh = *grh, .mad = *mad,
-	};
-	if (list_empty(&queue))
-		hrtimer_start(&timer, request->due, HRTIMER_MODE_ABS);
-	list_add_tail(&request->link, &queue);
+	load.free_at = served;
+	vib_deliver_at(ktime_add_ms(served, load.latency_ms), to, 1, wc, grh, mad, sizeof(*mad));
+}
+
+/* When a node's IPoIB would have a path that it asked for now, or KTIME_MAX. This takes none of the SA's time. */
+ktime_t vib_sa_would_answer_ipoib_at(void)
+{
+	ktime_t now = ktime_get(), at;
+	int tries;
+
+	if (test_bit(PATH, &load.dropped_kinds))
+		return KTIME_MAX;
+	for (tries = 0; tries < IPOIB_TRIES; tries++)
+		if (get_random_u32() % 100 >= load.lose_percent && !(load.lose_one_in && get_random_u32() % load.lose_one_in == 0))
+			break;
+	at = served_at(ktime_add_ms(now, tries * IPOIB_RESEND_MS));
+	if (at == KTIME_MAX || ktime_ms_delta(at, now) + load.latency_ms >= IPOIB_TRIES * IPOIB_RESEND_MS)
+		return KTIME_MAX;
+	return ktime_add_us(at, load.latency_ms * USEC_PER_MSEC + IDLE_REPLY_US);
 }
 
 /* IPoIB's own queries come at any moment, so they do not use up "lose-next". */
@@ -130,14 +121,11 @@ bool vib_sa_takes(struct vib_node *to, const struct ib_wc *wc, const struct ib_g
 /* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN", "lose-percent CHANCE", "lose-next COUNT" or "drop KIND". */
 int vib_sa_command(const char *line)
 {
-	struct queued_request *request, *next;
 	int kind;
 
 	if (sysfs_streq(line, "idle")) {
 		memset(&load, 0, sizeof(load));
-		list_for_each_entry_safe(request, next, &queue, link)
-			kfree(request);
-		INIT_LIST_HEAD(&queue);
+		vib_drop_delayed_mads();
 		return 0;
 	}
 	if (str_has_prefix(line, "drop ")) {
@@ -149,9 +137,4 @@ int vib_sa_command(const char *line)
 	return sscanf(line, "latency %u", &load.latency_ms) || sscanf(line, "rate %u", &load.per_second) ||
 	       sscanf(line, "lose-percent %u", &load.lose_percent) || sscanf(line, "lose-next %u", &load.lose_next) ||
 	       sscanf(line, "lose %u", &load.lose_one_in) ? 0 : -EINVAL;
-}
-
-void vib_sa_init(void)
-{
-	hrtimer_setup(&timer, deliver_due, CLOCK_MONOTONIC, HRTIMER_MODE_ABS);
 }
