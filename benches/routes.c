@@ -8,6 +8,7 @@
  *   roce     the same over RoCE
  *   cold     the mean over 1,000 new peers, with all of the library's set-up
  *   probed   the median for peers that are in the table, and were last seen over a second ago
+ *   address  the mean for rdma_resolve_addr and its event, over 1,000 known neighbours; roce-address is for one over RoCE
  *   first    from exec to exit, for a process with one route that is its user's first
  *   memory   private kilobytes after resolving 1,000 peers by both calls; preload ours for this one
  */
@@ -24,6 +25,7 @@
 struct contender {
 	const char *name;
 	typeof(&rdma_create_id) create_id;
+	typeof(&rdma_resolve_addr) resolve_addr;
 	typeof(&rdma_resolve_route) resolve_route;
 	typeof(&rdma_get_cm_event) get_event;
 	typeof(&rdma_destroy_id) destroy_id;
@@ -33,24 +35,41 @@ struct contender {
 enum { STOCK, OURS, FLOOR };
 
 static struct contender contenders[] = {
-	[STOCK] = { "stock", rdma_create_id, rdma_resolve_route, rdma_get_cm_event, rdma_destroy_id, { 0 } },
+	[STOCK] = { "stock", rdma_create_id, rdma_resolve_addr, rdma_resolve_route, rdma_get_cm_event, rdma_destroy_id, { 0 } },
 	[OURS] = { .name = "ours" },
-	[FLOOR] = { "floor", rdma_create_id, set_known_path, rdma_get_cm_event, rdma_destroy_id, { 0 } },
+	[FLOOR] = { "floor", rdma_create_id, rdma_resolve_addr, set_known_path, rdma_get_cm_event, rdma_destroy_id, { 0 } },
 };
+
+static bool times_addresses;
+
+/* Returns the microseconds since `began`. */
+static double await(const struct contender *who, struct rdma_event_channel *channel, enum rdma_cm_event_type type, double began)
+{
+	struct rdma_cm_event *event;
+	double took;
+
+	CHECK(!who->get_event(channel, &event));
+	took = now_ms() - began;
+	CHECK(event->event == type && !rdma_ack_cm_event(event));
+	return 1000 * took;
+}
 
 static double time_route(const struct contender *who, struct rdma_event_channel *channel, struct sockaddr_storage peer)
 {
-	struct rdma_cm_event addressed, *event;
 	struct rdma_cm_id *id;
 	double began, took;
 
-	CHECK(!who->create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_resolve_addr(id, NULL, (void *)&peer, 2000));
-	CHECK(next_event(channel, -1, &addressed) == RDMA_CM_EVENT_ADDR_RESOLVED);
+	CHECK(!who->create_id(channel, &id, NULL, RDMA_PS_TCP));
 	began = now_ms();
-	CHECK(!who->resolve_route(id, 20000) && !who->get_event(channel, &event));
-	took = now_ms() - began;
-	CHECK(event->event == RDMA_CM_EVENT_ROUTE_RESOLVED && !rdma_ack_cm_event(event) && !who->destroy_id(id));
-	return 1000 * took;
+	CHECK(!who->resolve_addr(id, NULL, (void *)&peer, 2000));
+	took = await(who, channel, RDMA_CM_EVENT_ADDR_RESOLVED, began);
+	if (!times_addresses) {
+		began = now_ms();
+		CHECK(!who->resolve_route(id, 20000));
+		took = await(who, channel, RDMA_CM_EVENT_ROUTE_RESOLVED, began);
+	}
+	CHECK(!who->destroy_id(id));
+	return took;
 }
 
 static int by_value(const void *a, const void *b)
@@ -81,6 +100,7 @@ static void race(int last, struct sockaddr_storage (*peer)(int sample), double (
 	CHECK(channel && library);
 	contenders[STOCK].name = getenv("STOCK") ?: "stock";
 	contenders[OURS].create_id = dlsym(library, "rdma_create_id");
+	contenders[OURS].resolve_addr = dlsym(library, "rdma_resolve_addr");
 	contenders[OURS].resolve_route = dlsym(library, "rdma_resolve_route");
 	contenders[OURS].get_event = dlsym(library, "rdma_get_cm_event");
 	contenders[OURS].destroy_id = dlsym(library, "rdma_destroy_id");
@@ -133,6 +153,18 @@ static void probed(void)
 	race(OURS, new_peer, median);
 }
 
+static void address(void)
+{
+	times_addresses = true;
+	race(OURS, new_peer, mean);
+}
+
+static void roce_address(void)
+{
+	times_addresses = true;
+	race(OURS, roce_peer, mean);
+}
+
 static void one_route(void)
 {
 	CHECK(dlid_of_node(5, 1));
@@ -177,7 +209,7 @@ static void memory(void)
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "warm", warm }, { "roce", roce }, { "cold", cold }, { "probed", probed },
-		{ "first", first }, { "one-route", one_route }, { "memory", memory } };
+		{ "address", address }, { "roce-address", roce_address }, { "first", first }, { "one-route", one_route }, { "memory", memory } };
 
 	return run_case(argc, argv, cases, COUNT(cases));
 }

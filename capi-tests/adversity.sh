@@ -21,7 +21,7 @@ case_half_lost() { sa 'lose-percent 50'; contender rank 4 200 2000; }
 case_short_timeout() { sa 'latency 300'; contender rank 4 200 500; }
 case_reply_after_the_timeout() { sa 'latency 120'; contender rank 4 1 100; }
 case_first_query_lost() { sa 'latency 300' 'lose-next 1'; contender rank 4 1 2000; }
-case_burst_of_128() { contender rank 4 128 2000 gap=0; }
+case_bursts_of_128() { contender rank 4 1000 2000 burst=128; }
 case_burst_of_1000() { contender rank 4 1000 2000 gap=0; }
 
 case_silent_beside_short_lives() {
@@ -48,6 +48,17 @@ case_service_peer_ignores_probes() {
     peers_are mute 9 9
     contender rank 9 1 100
     peers_are unmute 9 9
+}
+
+case_service_dead_peers() {
+    with_a_full_table
+    # The service must not hear that they have gone.
+    sa 'drop report'
+    peers_are down 10 10 1000
+    eventually has_no_path 1000
+    contender rank 4 1000 2000
+    peers_are up 10 10 1000
+    eventually has_path 1000
 }
 
 case_service_route_behind_a_job() {

@@ -66,7 +66,8 @@ gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 reset_count() { echo reset >/proc/vib; }
 # count [COUNTER]: by default the path queries, less IPoIB's own, which a neighbour probe can cause at any moment.
 count() { awk -v name="sa_${1:-}" '{ n[$1] = $2 } END { print name in n ? n[name] : n["sa_path_get"] - n["sa_path_ipoib"] }' /proc/vib; }
-probes() { awk '$1 == "probes" { print $2 }' /proc/vib; }
+counter() { awk -v name="$1" '$1 == name { print $2 }' /proc/vib; }
+probes() { counter probes; }
 # sa COMMAND...: makes the SA busy or guarded until the test ends.
 sa() {
     local command

@@ -3,7 +3,7 @@
 TESTS := target/capi-tests
 TEST_CC = mkdir -p $(@D) && $(CC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -Iinclude -o $@
 COMMON := capi-tests/programs/common.c capi-tests/programs/common.h include/rdmaresolve.h
-SANITIZED := probe matrix peers lists waiting rank
+SANITIZED := probe matrix peers lists waiting addresses rank
 WITH_COMMON := $(SANITIZED) listener threads host soak limits set-alias eavesdrop
 ALONE := as-plugin make-symbolic by-dlopen fake-ibacm
 

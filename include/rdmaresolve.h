@@ -63,6 +63,10 @@ struct rdmaresolve_counters {
    * Routes given past their ttl because the SA was silent or behind.
    */
   uint64_t grace_routes;
+  /**
+   * Addresses that took a turn at ARP, since the kernel did not know their neighbour.
+   */
+  uint64_t neighbour_misses;
 };
 
 #ifdef __cplusplus
@@ -78,7 +82,7 @@ const char *rdmaresolve_version(void);
  * Looks up the routes to `count` peers at once, for RC connections to the port `service`.
  *
  * It resolves each name, then waits at most `timeout_ms` for the routes. With 0 it only starts the
- * lookups, of which a few thousand can be queued. Returns how many routes are ready; a peer that is
+ * lookups, of which a few thousand can be queued. Returns how many routes are ready as it returns; a peer that is
  * unknown, dead or not on InfiniBand is not counted. On failure it returns -1 and sets errno:
  * EINVAL for a bad argument, or ENOSYS if the library is disabled.
  *

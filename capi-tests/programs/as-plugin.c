@@ -50,6 +50,6 @@ int main(int argc, char **argv)
 	plugin_argv = argv + 1;
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", copy);
 	plugin = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-	assert(plugin && !dlsym(RTLD_DEFAULT, "rdma_listen"));
+	assert(plugin && !dlsym(RTLD_DEFAULT, "rdma_accept"));
 	((void (*)(void))(((struct link_map *)plugin)->l_addr + entry))();
 }

@@ -5,6 +5,9 @@
  *   N        connects to this port
  *   gap=MS   asks for the routes this far apart, and fetches none until it has asked for all
  *   stop     the same, and stops itself before it fetches any
+ *   burst=N  has at most N peers in progress, and begins the next N when those have ended
+ *   sync     takes one peer at a time, on synchronous ids
+ *   hurried  gives addresses a timeout under 2 s too
  *   known    sets a made-up path in place of each route, which is the least that any cache could do
  *
  * Prints the digest that `peers` would, the counts, the whole time, and the longest wait for one route.
@@ -19,57 +22,58 @@ struct peer {
 	int events;
 };
 
-static int timeout_ms;
-static bool knows_paths;
+static int timeout_ms, address_timeout_ms, port = 7000, gap_ms = -1, resolved, timed_out, failed;
+static bool knows_paths, stops;
+static double longest;
+
+static void begin(struct peer *peer, struct rdma_event_channel *channel, int node)
+{
+	struct sockaddr_storage address = node_address(node, port);
+
+	CHECK(!rdma_create_id(channel, &peer->id, peer, RDMA_PS_TCP));
+	CHECK(!rdma_resolve_addr(peer->id, NULL, (void *)&address, address_timeout_ms) || !channel);
+}
 
 static void ask(struct peer *peer)
 {
-	CHECK(!(knows_paths ? set_known_path : rdma_resolve_route)(peer->id, timeout_ms));
+	CHECK(!(knows_paths ? set_known_path : rdma_resolve_route)(peer->id, timeout_ms) || peer->id->event);
 	peer->asked = now_ms();
 }
 
-int main(int argc, char **argv)
+static void end(const struct rdma_cm_event *event)
 {
-	int count, port = 7000, gap_ms = -1, addressed = 0, resolved = 0, timed_out = 0, failed = 0;
-	struct rdma_event_channel *channel = rdma_create_event_channel();
-	bool stops = has_word(argv, "stop");
-	unsigned long digest = 0;
+	struct peer *peer = event->id->context;
+
+	CHECK(!peer->events++);
+	resolved += event->event == RDMA_CM_EVENT_ROUTE_RESOLVED;
+	timed_out += event->event == RDMA_CM_EVENT_ROUTE_ERROR && event->status == -ETIMEDOUT;
+	failed += event->event == RDMA_CM_EVENT_ADDR_ERROR || (event->status && event->status != -ETIMEDOUT);
+	if (peer->asked && now_ms() - peer->asked > longest)
+		longest = now_ms() - peer->asked;
+}
+
+static void resolve_one(struct peer *peer, int node)
+{
+	begin(peer, NULL, node);
+	CHECK(peer->id->event);
+	if (peer->id->event->event == RDMA_CM_EVENT_ADDR_RESOLVED)
+		ask(peer);
+	end(peer->id->event);
+}
+
+static void resolve_all(struct peer *peers, int count, struct rdma_event_channel *channel, int first_node)
+{
+	int addressed = 0, goal = resolved + timed_out + failed + count;
 	struct rdma_cm_event event;
-	double began, longest = 0;
-	struct peer *peers;
 
-	CHECK(argc > 3 && channel);
-	count = atoi(argv[2]);
-	timeout_ms = atoi(argv[3]);
-	knows_paths = has_word(argv, "known");
-	for (int i = 4; i < argc; i++) {
-		sscanf(argv[i], "%d", &port);
-		sscanf(argv[i], "gap=%d", &gap_ms);
-	}
-	CHECK((peers = calloc(count, sizeof(*peers))));
-	wait_at_gate();
-
-	began = now_ms();
-	for (int i = 0; i < count; i++) {
-		struct sockaddr_storage address = node_address(atoi(argv[1]) + i, port);
-
-		CHECK(!rdma_create_id(channel, &peers[i].id, &peers[i], RDMA_PS_TCP));
-		CHECK(!rdma_resolve_addr(peers[i].id, NULL, (void *)&address, timeout_ms < 2000 ? 2000 : timeout_ms));
-	}
-	while (resolved + timed_out + failed < count) {
-		struct peer *peer;
-
+	for (int i = 0; i < count; i++)
+		begin(&peers[i], channel, first_node + i);
+	while (resolved + timed_out + failed < goal) {
 		CHECK(next_event(channel, 60000, &event) >= 0);
-		peer = event.id->context;
 		if (event.event != RDMA_CM_EVENT_ADDR_RESOLVED) {
-			CHECK(!peer->events++);
-			resolved += event.event == RDMA_CM_EVENT_ROUTE_RESOLVED;
-			timed_out += event.event == RDMA_CM_EVENT_ROUTE_ERROR && event.status == -ETIMEDOUT;
-			failed += event.event == RDMA_CM_EVENT_ADDR_ERROR || (event.status && event.status != -ETIMEDOUT);
-			if (peer->asked && now_ms() - peer->asked > longest)
-				longest = now_ms() - peer->asked;
+			end(&event);
 		} else if (gap_ms < 0 && !stops) {
-			ask(peer);
+			ask(event.id->context);
 		} else if (++addressed == count) {
 			for (int i = 0; i < count; i++) {
 				ask(&peers[i]);
@@ -79,6 +83,40 @@ int main(int argc, char **argv)
 			}
 			CHECK(!stops || !raise(SIGSTOP));
 		}
+	}
+}
+
+int main(int argc, char **argv)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	bool is_synchronous = has_word(argv, "sync");
+	unsigned long digest = 0;
+	struct rdma_cm_event event;
+	int first, count, burst;
+	struct peer *peers;
+	double began;
+
+	CHECK(argc > 3 && channel);
+	first = atoi(argv[1]);
+	burst = count = atoi(argv[2]);
+	timeout_ms = atoi(argv[3]);
+	address_timeout_ms = timeout_ms > 2000 || has_word(argv, "hurried") ? timeout_ms : 2000;
+	knows_paths = has_word(argv, "known");
+	stops = has_word(argv, "stop");
+	for (int i = 4; i < argc; i++) {
+		sscanf(argv[i], "%d", &port);
+		sscanf(argv[i], "gap=%d", &gap_ms);
+		sscanf(argv[i], "burst=%d", &burst);
+	}
+	CHECK((peers = calloc(count, sizeof(*peers))));
+	wait_at_gate();
+
+	began = now_ms();
+	for (int i = 0; i < count; i += is_synchronous ? 1 : burst) {
+		if (is_synchronous)
+			resolve_one(&peers[i], first + i);
+		else
+			resolve_all(peers + i, count - i < burst ? count - i : burst, channel, first + i);
 	}
 	began = now_ms() - began;
 

@@ -15,15 +15,98 @@ test_the_default_neighbour_table_is_too_small() {
     lacks warning
 }
 
-test_the_preload_alone_cannot_save_ipoibs_queries() {
+# go_cold SA_COMMAND...
+go_cold() {
     sysctl -qp packaging/examples/sysctl.conf
-    sa 'rate 200'
-    job resolved=100 4 0 "$OURS" rank 4 100 2000
-    eventually ipoib_has_asked 100
-    note "$(count) queries of ours and $(count path_ipoib) of IPoIB's"
-    at_most "$(count)" 150
+    rm -rf /dev/shm/rdmaresolve-*
+    forget_neighbours
+    sa idle "$@"
+    reset_count
 }
-ipoib_has_asked() { at_most "$1" "$(count path_ipoib)"; }
+neighbour_misses() { user rdmaresolve stats --json | jq .user.neighbour_misses; }
+
+test_the_preload_alone_starts_a_cold_job() {
+    local paths
+    go_cold
+    paths=$(stock rank 4 200 20000 | cut -d' ' -f1)
+    go_cold 'rate 50'
+    job "$paths resolved=200" 8 0 "$OURS" rank 4 200 2000
+    note "$(slowest ms) ms, $(count path_get) queries, $(counter arp_broadcasts) broadcasts"
+    at_most 200 "$(count path_ipoib)"
+    at_most "$(count path_get)" 600
+    at_most "$(counter arp_broadcasts)" 220
+}
+
+test_so_do_synchronous_ids_to_peers_of_their_own() {
+    local rank
+    go_cold 'rate 100'
+    for rank in {0..15}; do
+        start "rank-$rank" "${AS_USER[@]}" "$OURS" rank $((4 + 5 * rank)) 5 500 sync hurried
+        RANKS[rank]=$!
+    done
+    finish_job resolved=5
+    same "$(neighbour_misses)" 80
+}
+
+test_what_a_users_warm_reports_is_usable_though_it_outlasts_ttl() {
+    go_cold 'rate 100'
+    exits 0 user RDMARESOLVE_TTL=2 rdmaresolve warm --port 7000-7001 'node[4-103]'
+    note "$output; the SA saw $(count path_get) queries"
+    has "$output" "100 of 100 hosts"
+    sa 'drop path'
+    has "$(ours RDMARESOLVE_TTL=3 RDMARESOLVE_GRACE=0 rank 4 100 2000 7001)" resolved=100
+}
+
+test_a_program_sees_what_it_would_with_stock() {
+    local expected
+    go_cold 'latency 100'
+    expected=$(stock addresses transcript)
+    go_cold 'latency 100'
+    same "$(ours addresses transcript)" "$expected"
+    at_most 6 "$(neighbour_misses)"
+}
+
+test_destroy_and_migrate_while_waiting_for_a_turn() {
+    go_cold 'latency 300'
+    user LD_PRELOAD="$LIBRARY" ASAN_OPTIONS=detect_leaks=0 $T/asan/addresses destroy-and-migrate
+    go_cold 'latency 100'
+    ours addresses nothing-is-left-open
+}
+
+test_a_route_that_goes_meanwhile_gives_one_error() {
+    go_cold 'latency 1000'
+    exits 0 env "$OURS" addresses route-goes
+    ip route del unreachable 198.18.0.32/28
+}
+
+test_dead_peers_hold_up_nobody() {
+    go_cold
+    # The last 100 addresses are nobody's.
+    ours rank 924 200 2000 >/run/out/rank.log
+    note "$(</run/out/rank.log)"
+    logged rank 'resolved=100 timed_out=0 failed=100'
+    at_most "$(field ms </run/out/rank.log)" 3900
+    same "$(neighbour_misses)" 200
+}
+
+test_under_a_silent_sa_each_address_fails_once() {
+    go_cold 'drop path'
+    job failed=50 4 0 "$OURS" rank 4 50 1000 hurried
+    note "$(slowest ms) ms, $(count) queries of ours"
+    at_most "$(slowest ms)" 1900
+    same "$(neighbour_misses)" 200
+}
+
+test_rdma_create_ep_reaches_a_peer_that_answers_no_arp() {
+    go_cold
+    ip netns exec server sysctl -qw net.ipv4.conf.ib0.arp_ignore=8
+    echo "198.18.0.2 $(gid 1)" >/etc/rdma/ibacm_hosts.data
+    echo 'addr_preload acm_hosts' >/etc/rdma/ibacm_opts.cfg
+    pair rdma_server rdma_client -s 198.18.0.2
+    exits 0 user rdmaresolve query 198.18.0.2
+    has "$output" "only programs that call rdma_create_ep will connect"
+    ip netns exec server sysctl -qw net.ipv4.conf.ib0.arp_ignore=0
+}
 
 test_after_roots_warm_another_users_job_asks_nothing() {
     forget_neighbours

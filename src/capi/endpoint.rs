@@ -7,13 +7,15 @@ use std::ptr;
 use zerocopy::IntoBytes;
 
 use super::abi::{AddrInfo, CmId, QP_TYPE_OFFSET, bytes};
+use super::address::rdma_resolve_addr;
 use super::addrinfo::read_request;
 use super::ids::{rdma_create_id, rdma_destroy_ep};
+use super::list::List;
 use super::route::{DEFAULT_TIMEOUT_MS, rdma_resolve_route};
 use super::stock::{Stock, stock_or_fail};
-use super::{errno, fail, guarded, resolver};
+use super::{errno, fail, guarded, list, resolver};
 use engine::Timeout;
-use resolver::{RouteMark, flag, qp_type};
+use resolver::{Request, RouteMark, flag, qp_type};
 use wire::PathData;
 
 /// # Safety
@@ -31,6 +33,11 @@ pub unsafe extern "C-unwind" fn rdma_create_ep(
         let Some(mut entry) = info.as_ref().and_then(|info| without_our_part(info)) else {
             return (stock.rdma_create_ep)(id, info, pd, qp);
         };
+        if let Some(by_gid) = without_arp(&entry) {
+            let (result, cause) = (rdma_create_ep(id, by_gid, pd, qp), errno());
+            list::free(by_gid);
+            return if result == 0 { 0 } else { fail(cause) };
+        }
         let usual_type = if entry.port_space.is_datagram() { qp_type::UD } else { qp_type::RC };
         if entry.qp_type == usual_type && entry.connect_length == 0 && !entry.destination.is_null() {
             return assemble(stock, id, &entry, pd, qp);
@@ -68,7 +75,7 @@ unsafe fn assemble(stock: &Stock, result: *mut *mut CmId, entry: &AddrInfo, pd: 
         if rdma_create_id(ptr::null_mut(), &mut id, ptr::null_mut(), entry.port_space) != 0 {
             return -1;
         }
-        let made = (stock.rdma_resolve_addr)(id, source, entry.destination, DEFAULT_TIMEOUT_MS) == 0
+        let made = rdma_resolve_addr(id, source, entry.destination, DEFAULT_TIMEOUT_MS) == 0
             && rdma_resolve_route(id, DEFAULT_TIMEOUT_MS) == 0
             && (qp.is_null() || {
                 qp.byte_add(QP_TYPE_OFFSET).cast::<c_int>().write(entry.qp_type);
@@ -84,9 +91,24 @@ unsafe fn assemble(stock: &Stock, result: *mut *mut CmId, entry: &AddrInfo, pd: 
     }
 }
 
-unsafe fn current_route(entry: &AddrInfo) -> Option<PathData> {
-    let hints = AddrInfo { flags: 0, ..*entry };
+/// The entry is valid.
+unsafe fn request_of(entry: &AddrInfo) -> Option<Request<'_>> {
+    // SAFETY: the caller's promise. The request points to the entry's members, and not to this copy.
+    unsafe { read_request(ptr::null(), ptr::null(), &AddrInfo { flags: 0, ..*entry }) }
+}
+
+/// For a peer that answers no ARP, the entry that librdmacm would have had from ibacm. The caller frees it.
+unsafe fn without_arp(entry: &AddrInfo) -> Option<*mut AddrInfo> {
     // SAFETY: the entry is valid.
-    let request = unsafe { read_request(ptr::null(), ptr::null(), &hints) }?;
+    guarded(|| unsafe {
+        let (path, source) =
+            resolver()?.getaddrinfo().route_without_arp(&request_of(entry).filter(|_| entry.connect_length == 0)?)?;
+        list::af_ib_entry(entry, source, PathData::new(path)).map(List::give_away)
+    })
+}
+
+unsafe fn current_route(entry: &AddrInfo) -> Option<PathData> {
+    // SAFETY: the entry is valid.
+    let request = unsafe { request_of(entry) }?;
     guarded(|| resolver()?.getaddrinfo().confirmed_route(&request, Timeout::USUAL.0).map(PathData::new))
 }

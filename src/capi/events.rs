@@ -11,6 +11,7 @@ use resolver::{IdState, qp_type};
 use wire::{Moment, cm_event};
 
 use super::abi::{CmEvent, CmId, EventChannel};
+use super::address::observe_address;
 use super::stock::{Stock, stock_or_fail};
 use super::{RESOLVER, errno, guarded, notify};
 
@@ -30,7 +31,8 @@ pub unsafe extern "C-unwind" fn rdma_get_cm_event(channel: *mut EventChannel, ev
                 cm_event::ADDR_RESOLVED..=cm_event::ROUTE_ERROR if (*(**event).id).note.is(IdState::WAITING) => {
                     end_wait(stock, *event)
                 }
-                cm_event::ADDR_RESOLVED..=cm_event::ROUTE_ERROR => {}
+                cm_event::ADDR_RESOLVED | cm_event::ADDR_ERROR => observe_address(stock, *event),
+                cm_event::ROUTE_RESOLVED | cm_event::ROUTE_ERROR => {}
                 _ => observe(&**event),
             }
         }

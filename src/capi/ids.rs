@@ -6,7 +6,8 @@ use super::abi::{CmId, EventChannel};
 use super::events::release_kept_event;
 use super::stock::{Stock, stock, stock_or_fail};
 use super::{RESOLVER, guarded, notify, resolver};
-use resolver::{IdState, WaitingId};
+use drivers::ucma::KernelId;
+use resolver::{HeldAddress, IdState, WaitingId};
 use wire::PortSpace;
 
 /// # Safety
@@ -53,13 +54,26 @@ pub unsafe extern "C-unwind" fn rdma_destroy_ep(id: *mut CmId) {
     }
 }
 
-/// Takes a live id out of our hands. Returns what it was waiting for.
-unsafe fn let_go(stock: &Stock, id: *const CmId) -> Option<WaitingId> {
+/// What an id was waiting for when we let go of it.
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack, which a cancelled thread unwinds with no drops")]
+enum Pending {
+    Address(HeldAddress),
+    Route(WaitingId),
+}
+
+/// Takes a live id out of our hands.
+unsafe fn let_go(stock: &Stock, id: *const CmId) -> Option<Pending> {
+    const KNOWN_TO_US: u8 = IdState::WAITING | IdState::WAS_HELD | IdState::HELD_FOR_ARP;
     // SAFETY: the caller's promise.
-    let (state, kernel) = unsafe {
-        (id.as_ref()?.note.get().filter(|state| state.is(IdState::WAITING | IdState::WAS_HELD))?, stock.kernel_id(id)?)
-    };
-    guarded(|| RESOLVER.get()?.routes().let_go(id.addr(), kernel.handle, state.is(IdState::SYNCHRONOUS)))
+    let (state, KernelId { handle, .. }) =
+        unsafe { (id.as_ref()?.note.get().filter(|state| state.is(KNOWN_TO_US))?, stock.kernel_id(id)?) };
+    guarded(|| {
+        if state.is(IdState::HELD_FOR_ARP) {
+            RESOLVER.get()?.addresses().let_go(id.addr(), handle).map(Pending::Address)
+        } else {
+            RESOLVER.get()?.routes().let_go(id.addr(), handle, state.is(IdState::SYNCHRONOUS)).map(Pending::Route)
+        }
+    })
 }
 
 /// # Safety
@@ -80,11 +94,15 @@ pub unsafe extern "C-unwind" fn rdma_migrate_id(id: *mut CmId, channel: *mut Eve
         if result != 0 {
             (*id).note.set(IdState::SYNCHRONOUS, was_synchronous);
         }
-        if let Some(pending) = pending.filter(WaitingId::is_ours_to_end)
-            && let Some(kernel) = stock.kernel_id(id)
-        {
-            notify(|resolver| resolver.routes().take_back(pending, kernel));
-        }
+        notify(|resolver| match pending {
+            Some(Pending::Address(held)) => {
+                stock.kernel_id(id).into_iter().for_each(|kernel| resolver.addresses().take_back(held, kernel))
+            }
+            Some(Pending::Route(waiting)) if waiting.is_ours_to_end() => {
+                stock.kernel_id(id).into_iter().for_each(|kernel| resolver.routes().take_back(waiting, kernel))
+            }
+            _ => {}
+        });
         result
     }
 }

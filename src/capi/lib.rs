@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod abi;
+mod address;
 mod addrinfo;
 mod bypass;
 mod endpoint;

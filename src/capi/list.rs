@@ -100,31 +100,37 @@ pub fn build(answer: impl AnswerFields) -> Option<List> {
 pub fn with_af_ib_first(list: List) -> *mut AddrInfo {
     let next = list.give_away();
     // SAFETY: `build` has just made it.
-    unsafe { af_ib_entry(next) }.map_or(next, List::give_away)
+    let first = || unsafe {
+        let route = PathData::read_from_bytes(bytes((*next).route, (*next).route_length)?).ok()?;
+        let mut first = af_ib_entry(&*next, SockAddr::default(), route)?;
+        first.entry().next = next;
+        Some(first)
+    };
+    first().map_or(next, List::give_away)
 }
 
-/// `next` is a valid entry.
-unsafe fn af_ib_entry(next: *mut AddrInfo) -> Option<List> {
+/// The same connection as the entry's, by the GIDs of this route. `chosen` is the source if the entry has none.
+///
+/// # Safety
+/// The entry is valid.
+pub unsafe fn af_ib_entry(ip: &AddrInfo, chosen: SockAddr, route: PathData) -> Option<List> {
     // SAFETY: the caller's promise.
-    let (ip, source, destination, route) = unsafe {
-        let ip = *next;
-        let address = |start: *mut u8, length: u32| SockAddr::read(bytes(start, length as usize)?);
-        let route = PathData::read_from_bytes(bytes(ip.route, ip.route_length)?).ok()?;
-        (ip, address(ip.source, ip.source_length)?, address(ip.destination, ip.destination_length)?, route)
-    };
+    let address = |start: *mut u8, length: u32| SockAddr::read(unsafe { bytes(start, length as usize) }?);
+    let source = address(ip.source, ip.source_length).filter(SockAddr::is_one_port).unwrap_or(chosen);
+    let destination = address(ip.destination, ip.destination_length)?;
     let connect = connect_header(source.ip()?, destination.ip()?);
     let PathRecord { sgid, dgid, pkey, .. } = route.record;
     let space = if ip.port_space == PortSpace::UNSET { PortSpace::TCP } else { ip.port_space };
     let end =
         |gid, port| boxed(|| SockAddr::ib(gid, pkey).with_flow(route.record.flow_label()).with_port_in(space, port));
-    let (AddrInfo { flags, qp_type, port_space, .. }, length) = (ip, size_of::<SockAddr>() as u32);
+    let (AddrInfo { flags, qp_type, port_space, .. }, length) = (*ip, size_of::<SockAddr>() as u32);
     let mut list = List::new(|| AddrInfo { flags, family: AF_IB, qp_type, port_space, ..AddrInfo::EMPTY })?;
     let entry = list.entry();
     (entry.source, entry.source_length) = (end(sgid, source.port())?, length);
     (entry.destination, entry.destination_length) = (end(dgid, destination.port())?, length);
     (entry.route, entry.route_length) =
         (boxed(|| RouteMark { source_added: false }.apply(route))?, size_of::<PathData>());
-    (entry.connect, entry.connect_length, entry.next) = (boxed(|| connect)?, connect.len(), next);
+    (entry.connect, entry.connect_length) = (boxed(|| connect)?, connect.len());
     Some(list)
 }
 

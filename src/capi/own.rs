@@ -38,6 +38,8 @@ pub struct rdmaresolve_counters {
     pub probes_caught: u64,
     /// Routes given past their ttl because the SA was silent or behind.
     pub grace_routes: u64,
+    /// Addresses that took a turn at ARP, since the kernel did not know their neighbour.
+    pub neighbour_misses: u64,
 }
 
 /// The library's version, such as "0.1.0". The string is static.
@@ -50,7 +52,7 @@ pub extern "C" fn rdmaresolve_version() -> *const c_char {
 /// Looks up the routes to `count` peers at once, for RC connections to the port `service`.
 ///
 /// It resolves each name, then waits at most `timeout_ms` for the routes. With 0 it only starts the
-/// lookups, of which a few thousand can be queued. Returns how many routes are ready; a peer that is
+/// lookups, of which a few thousand can be queued. Returns how many routes are ready as it returns; a peer that is
 /// unknown, dead or not on InfiniBand is not counted. On failure it returns -1 and sets errno:
 /// EINVAL for a bad argument, or ENOSYS if the library is disabled.
 ///
@@ -83,10 +85,11 @@ pub unsafe extern "C" fn rdmaresolve_prefetch(
         let targets: Vec<_> =
             requests.filter_map(|request| request.target(&resolver.getaddrinfo().name(&request).ok()?.0)).collect();
         let (deadline, mut ready) = (clock::now() + Duration::from_millis(timeout_ms), 0);
-        resolver.lookups().prefetch(targets.into_iter().map(|target| ((), target)), deadline, |(), progress| {
-            ready += c_int::from(matches!(progress.outcome(), Some(Ok(_))))
-        });
-        Some(ready)
+        let lapsed =
+            resolver.lookups().prefetch(targets.into_iter().map(|target| ((), target)), deadline, |(), progress| {
+                ready += c_int::from(matches!(progress.outcome(), Some(Ok(_))))
+            });
+        Some(ready - lapsed.len() as c_int)
     });
     ready.unwrap_or_else(|| fail(libc::ENOSYS))
 }
@@ -124,6 +127,7 @@ pub unsafe extern "C" fn rdmaresolve_get_counters(counters: *mut rdmaresolve_cou
         probes_unanswered: total(Counter::ProbesUnanswered),
         probes_caught: total(Counter::ProbesCaught),
         grace_routes: total(Counter::GraceRoutes),
+        neighbour_misses: total(Counter::NeighbourMisses),
     };
     // SAFETY: the caller's promise. A caller built against a later header gets zeros for the rest.
     unsafe {

@@ -76,7 +76,7 @@ unsafe fn connection<'a>(stock: &Stock, id: *const CmId) -> Option<Connection<'a
 
 /// Waits for a synchronous id's event, as librdmacm does. On a non-blocking channel this fails with
 /// `EAGAIN`, which rsockets take for "pending".
-unsafe fn complete(stock: &Stock, id: *mut CmId) -> c_int {
+pub unsafe fn complete(stock: &Stock, id: *mut CmId) -> c_int {
     // SAFETY: the id is live, and only its caller uses a synchronous one. Its event is null or unacked.
     unsafe {
         release_kept_event(stock, id);

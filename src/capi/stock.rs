@@ -30,6 +30,7 @@ functions! {
         rdma_bind_addr(*mut CmId, *const SockAddr) -> c_int;
         rdma_resolve_addr(*mut CmId, *mut u8, *mut u8, c_int) -> c_int;
         rdma_resolve_route(*mut CmId, c_int) -> c_int;
+        rdma_listen(*mut CmId, c_int) -> c_int;
         rdma_connect(*mut CmId, *mut c_void) -> c_int;
         rdma_get_cm_event(*mut EventChannel, *mut *mut CmEvent) -> c_int;
         rdma_ack_cm_event(*mut CmEvent) -> c_int;

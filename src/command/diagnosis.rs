@@ -1,12 +1,12 @@
 //! From a lookup that failed to the cause, as far as this user can find it out.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
+use drivers::network_state::{IpRoute, NetworkState};
 use drivers::port::Port;
-use drivers::rtnetlink::{self, IpRoute};
 use resolver::Failure;
-use wire::{Endpoints, PKey, Target};
+use wire::{Endpoints, PKey, SockAddr, Target};
 
 use crate::fault::Fault;
 use crate::ipoib::{self, Interface};
@@ -84,7 +84,9 @@ impl Diagnosis {
             Some(name) => format!("Use {name}, which resolves onto IPoIB."),
             None => "Use the name or address of the peer's IPoIB interface, such as NAME-ib.".to_owned(),
         };
-        let Ok(IpRoute { link, gateway }) = rtnetlink::route_to(ip) else {
+        let route = NetworkState::open()
+            .and_then(|mut network| network.route(&SockAddr::default(), &SocketAddr::new(ip, 0).into()));
+        let Ok(IpRoute { link, gateway, .. }) = route else {
             return Some(Fault::new("this host has no route to the address", use_ipoib()));
         };
         let name = self.link_names.get(&link).filter(|_| !self.has(Some(ip)))?;

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use anyhow::{Context, Result, anyhow, ensure};
 use drivers::port::Port;
 use resolver::{Hints, Request, Resolver, Source, flag, qp_type};
-use wire::{AF_IB, PKey, PortSpace, SockAddr, Target};
+use wire::{AF_IB, PKey, PortRange, PortSpace, SockAddr, Target};
 
 use crate::diagnosis::NOT_ONE_PORT;
 use crate::fault::Fault;
@@ -17,9 +17,9 @@ pub struct Options {
     /// Start from this local address, name or GID [default: the kernel's choice]
     #[arg(short, long, value_name = "ADDRESS")]
     source: Option<String>,
-    /// The port number, for hosts written without one. It can matter under QoS
-    #[arg(short, long, default_value = "0", value_parser = port_or_service)]
-    port: String,
+    /// The port number, for hosts written without one. It can matter under QoS. `warm` takes several, such as 4420,7000-7007
+    #[arg(short, long, default_value = "0", value_parser = Ports::parse)]
+    port: Ports,
     /// The type of service that the program sets, from 0 to 255. It applies to IPv4 only
     #[arg(long, default_value_t = 0, value_parser = number::<u8>)]
     tos: u8,
@@ -49,6 +49,34 @@ fn port_or_service(text: &str) -> Result<String> {
     let is_valid = text.contains(char::is_alphabetic) || text.parse::<u16>().is_ok();
     ensure!(is_valid, "{text:?} is not a port from 0 to 65535");
     Ok(text.to_owned())
+}
+
+/// Numbers and service names, each once. There is at least one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Ports(Vec<String>);
+
+impl Ports {
+    const MOST: usize = 1024;
+
+    fn parse(text: &str) -> Result<Self> {
+        let mut ports = Vec::new();
+        for item in text.split([',', ' ']).filter(|item| !item.is_empty()) {
+            let named: Vec<String> = match item.contains(char::is_alphabetic) {
+                true => vec![item.to_owned()],
+                false => {
+                    item.parse::<PortRange>()?.numbers().take(Self::MOST + 1).map(|port| port.to_string()).collect()
+                }
+            };
+            for port in named {
+                if !ports.contains(&port) {
+                    ports.push(port);
+                }
+            }
+            ensure!(ports.len() <= Self::MOST, "there are more than {} ports", Self::MOST);
+        }
+        ensure!(!ports.is_empty(), "{text:?} is not a port from 0 to 65535");
+        Ok(Self(ports))
+    }
 }
 
 /// Splits `host:port` or `[host]:port`. Bare IPv6 text has no port.
@@ -82,7 +110,7 @@ impl Options {
     /// The connection that a program would make to this peer, and who knew its name.
     pub fn target(&self, resolver: &'static Resolver, source: SockAddr, peer: &str) -> Result<(Target, Source)> {
         let (host, port) = split(peer);
-        let (destination, named_by) = self.address(resolver, host, port.unwrap_or(&self.port))?;
+        let (destination, named_by) = self.address(resolver, host, port.unwrap_or(&self.port.0[0]))?;
         ensure!(
             destination.is_one_port(),
             Fault::new("it is a wildcard, loopback or multicast address, which has no path", NOT_ONE_PORT)
@@ -101,6 +129,23 @@ impl Options {
             ensure!(*self.is_member.get_or_init(look), "no port of this host is in partition {pkey}");
         }
         Ok((Target::new(source, destination, self.space(), self.tos), named_by))
+    }
+
+    pub fn port_count(&self) -> usize {
+        self.port.0.len()
+    }
+
+    /// The same for each of the ports, unless the peer is written with its own.
+    pub fn targets(&self, resolver: &'static Resolver, source: SockAddr, peer: &str) -> Result<Vec<Target>> {
+        let ((first, _), (host, own_port)) = (self.target(resolver, source, peer)?, split(peer));
+        let others = self.port.0[1..].iter().filter(|_| own_port.is_none()).map(|port| {
+            let destination = match port.parse() {
+                Ok(number) => first.destination.with_port(first.space, number),
+                Err(_) => self.address(resolver, host, port)?.0,
+            };
+            Ok(Target::new(source, destination, first.space, first.tos))
+        });
+        [Ok(first)].into_iter().chain(others).collect()
     }
 
     fn space(&self) -> PortSpace {
@@ -137,6 +182,16 @@ mod tests {
             ["n1-ib", "n1-ib.example:7471", "n1-ib", "192.0.2.1", "fe80::1"]
         );
         assert_eq!(with_suffix("n1.example", ".ib.example"), "n1.ib.example");
+    }
+
+    #[test]
+    fn ports_come_in_lists_and_ranges() {
+        let parse = |text| Ports::parse(text).map(|ports| ports.0.join(" ")).map_err(|error| error.to_string());
+        assert_eq!(parse("7000-7002, ftp-data,7001,").unwrap(), "7000 7001 7002 ftp-data");
+        assert_eq!(parse("1-65535").unwrap_err(), "there are more than 1024 ports");
+        for bad in ["", "70000", "9-7", "1-", "-1"] {
+            assert!(parse(bad).unwrap_err().contains("is not a port"), "{bad}");
+        }
     }
 
     #[test]

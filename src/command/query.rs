@@ -60,6 +60,7 @@ struct Report {
 impl Query {
     pub fn run(self, out: &mut impl Write) -> Result<ExitCode> {
         let resolver = crate::resolver()?;
+        ensure!(self.options.port_count() == 1, "only `rdmaresolve warm` takes several ports");
         let source = self.options.source(resolver)?;
         let (mut all, mut failed, mut differs) = (Vec::new(), false, false);
         for host in &self.hosts {
@@ -100,6 +101,12 @@ impl Query {
             let rails = ipoib::interfaces();
             let rail = rails.iter().find(|rail| rail.networks.iter().any(|network| Some(network.addr()) == from));
             report.warning = rail.and_then(|rail| rail.rail_fault(&rails));
+            if located.location.is_by_gid() && !resolver.settings().af_ib_first {
+                report.warning = Some(Fault::new(
+                    "the peer answers no ARP, so only programs that call rdma_create_ep will connect",
+                    "For the others, bring up IPoIB on the peer.",
+                ));
+            }
             let via = from.map(|ip| format!(", source {ip}")).unwrap_or_default();
             report.steps.push(Step {
                 name: "gids",

@@ -9,6 +9,7 @@ pub mod layout;
 pub mod librdmacm;
 pub mod logging;
 mod netlink_filter;
+pub mod network_state;
 pub mod nldev;
 pub mod port;
 pub mod private_ids;

@@ -17,7 +17,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use crate::sys::descriptor::{Descriptor, attach_filter};
 use crate::{netlink_filter, nldev};
 use wire::{Gid, SockAddr};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 /// Hears only of what may concern the addresses that it has been told to watch.
 pub struct Monitor {
@@ -113,34 +113,6 @@ pub fn source_for(destination: &SockAddr) -> io::Result<SockAddr> {
     net::connect(&socket, &address)?;
     let source: std::net::SocketAddr = net::getsockname(&socket)?.try_into()?;
     Ok(SockAddr::from(source).without_port())
-}
-
-pub struct IpRoute {
-    pub link: u32,
-    pub gateway: Option<IpAddr>,
-}
-
-/// What the routing table says of an address.
-pub fn route_to(ip: IpAddr) -> io::Result<IpRoute> {
-    const FIXED: usize = 12;
-    let (family, address) = match ip {
-        IpAddr::V4(ip) => (libc::AF_INET, ip.octets().to_vec()),
-        IpAddr::V6(ip) => (libc::AF_INET6, ip.octets().to_vec()),
-    };
-    let (mut fixed, mut reply) = ([0; FIXED], [0; 1024]);
-    (fixed[0], fixed[1]) = (family as u8, 8 * address.len() as u8);
-    let request = nldev::message(libc::RTM_GETROUTE, NLM_F_REQUEST, 0, &fixed, &[(libc::RTA_DST, &address)]);
-    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-    net::sendto(&socket, &request, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
-    let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
-    let buffer =
-        NetlinkBuffer::new_checked(&reply[..length]).ok().filter(|buffer| buffer.message_type() == libc::RTM_NEWROUTE);
-    let attributes = buffer.and_then(|buffer| buffer.payload().get(FIXED..)).ok_or(Errno::NETUNREACH)?;
-    let find = |kind| NlasIterator::new(attributes).map_while(Result::ok).find(|item| item.kind() == kind);
-    Ok(IpRoute {
-        link: find(libc::RTA_OIF).and_then(|item| u32::read_from_bytes(item.value()).ok()).ok_or(Errno::NETUNREACH)?,
-        gateway: find(libc::RTA_GATEWAY).and_then(|item| parse_ip(item.value()).ok()),
-    })
 }
 
 /// Has rdma_cm look again at every address that it is resolving, as it does when any neighbour becomes

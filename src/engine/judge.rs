@@ -269,7 +269,8 @@ mod tests {
     #[test]
     fn an_entry_from_a_file_is_never_used_unprobed() {
         let host = Host::library();
-        host.own.put(&key(9), Entry { origin: Origin::File, ..Entry::from_sa(Some(path(9)), START, Lifetime::Ttl) });
+        host.own
+            .put(&key(9), Entry { origin: Origin::Secondhand, ..Entry::from_sa(Some(path(9)), START, Lifetime::Ttl) });
         assert_eq!([Need::Hint, Need::Connection].map(|need| after(&host, need, MS)), ["probe", "probe"]);
         host.sight(9, true, START + 2 * MS);
         assert_eq!(after(&host, Need::Connection, 3 * MS), "use");

@@ -5,12 +5,14 @@
 #![forbid(unsafe_code)]
 
 pub mod addresses;
+pub mod arp;
 mod connections;
 #[cfg(test)]
 mod fixtures;
 pub mod held_id;
 mod judge;
 pub mod port_events;
+mod prefetched;
 mod probe_timer;
 mod routes;
 pub mod sa_client;

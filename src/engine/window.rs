@@ -24,7 +24,7 @@ const LONGEST_NEW_BASE: Duration = Duration::from_millis(500);
 /// After this long without traffic, what we knew of the SA is forgotten.
 const MEMORY: Duration = Duration::from_secs(1);
 /// An SA is prompt only if it can answer this quickly.
-const PROMPT_REPLY: Duration = Duration::from_millis(10);
+pub const PROMPT_REPLY: Duration = Duration::from_millis(10);
 
 /// One port's window, which all who share a table share.
 #[derive(Clone, Copy)]
@@ -43,6 +43,12 @@ impl Evidence<'_> {
     pub(crate) fn services_window(&self, port: Gid) -> Option<Window<'static>> {
         Some(Window { traffic: self.system?.existing_traffic(port)?, tick: self.rules.tick })
     }
+
+    /// Whether a service is running, and has a query or probe in flight on this port.
+    pub(crate) fn is_service_busy(&self, port: Gid, now: Moment) -> bool {
+        let traffic = self.live_service(now).and_then(|system| system.existing_traffic(port));
+        traffic.is_some_and(|traffic| traffic.queries().in_flight() + traffic.probes().in_flight() != 0)
+    }
 }
 
 impl Window<'_> {
@@ -58,10 +64,11 @@ impl Window<'_> {
     /// A job that starts on every node at once finds the SA idle, so each node begins with one request.
     pub fn forget_if_idle(self, now: Moment) {
         self.traffic.change_timing(now, |timing| {
-            if now.since(timing.sent_at.max(timing.heard_at)) > MEMORY + 3 * timing.recent {
+            if now.since(timing.sent_at.max(timing.heard_at)) > MEMORY + 3 * timing.recent + timing.pause {
                 let silent_since = timing.silent_since.filter(|_| self.traffic.queries().in_flight() != 0);
+                let (quickest, recent, least, pause, slow_in_a_row) = Default::default();
                 *timing =
-                    SaTiming { window: 1, quickest: Duration::ZERO, recent: Duration::ZERO, silent_since, ..*timing };
+                    SaTiming { window: 1, quickest, recent, least, pause, slow_in_a_row, silent_since, ..*timing };
             }
         });
     }
@@ -91,7 +98,7 @@ impl Window<'_> {
                 quickest if was_alone => took.min(quickest.max(LONGEST_NEW_BASE)),
                 quickest => took.min(quickest),
             };
-            timing.recent = took.max((3 * timing.recent + took) / 4);
+            timing.note_delay(took);
             let acceptable =
                 timing.quickest + timing.quickest / 4 + timeout.negligible().clamp(LEAST_QUEUEING, MOST_QUEUEING);
             // A queue in which a newcomer would time out is too long, whoever made it.

@@ -61,21 +61,30 @@ impl LookupCalls {
     }
 
     /// Looks up many targets, a bounded number at a time, and reports each in order with its tag. One that
-    /// is unfinished at the deadline goes on, if it had begun.
-    pub fn prefetch<T>(
+    /// is unfinished at the deadline goes on, if it had begun. Returns the tags of those that were reported
+    /// to have a path, and have none by the end.
+    pub fn prefetch<T: Copy>(
         self,
         targets: impl Iterator<Item = (T, Target)>,
         deadline: Moment,
         mut report: impl FnMut(T, &Progress),
-    ) {
+    ) -> Vec<T> {
         self.prepare_devices(&Port::with_sa().filter(|port| port.subnet().is_some()).collect::<Vec<_>>());
-        let mut unstarted = targets.map(|(tag, target)| (tag, self.start(&target, Need::Hint)));
+        let (began, mut found) = (clock::now(), Vec::new());
+        let mut unstarted = targets.map(|(tag, target)| (tag, target, self.start(&target, Need::Hint)));
         let mut started: VecDeque<_> = unstarted.by_ref().take(AddressEngine::MOST_QUEUED / 2).collect();
-        while let Some((tag, progress)) = started.pop_front() {
+        while let Some((tag, target, progress)) = started.pop_front() {
             self.wait_until(deadline, || progress.outcome().is_some());
+            let located = progress.located().filter(|_| matches!(progress.outcome(), Some(Ok(_))));
+            found.extend(located.and_then(|at| at.location.key(&target)).map(|key| (tag, key)));
             report(tag, &progress);
             started.extend(unstarted.next());
         }
+        // The lock keeps the table from being replaced while we write to it.
+        let _work = self.background.lock();
+        let Some(evidence) = self.background.caches.evidence() else { return Vec::new() };
+        found.retain(|(_, key)| !evidence.keep_prefetched(&evidence.shared_key(key), began, clock::now()));
+        found.into_iter().map(|(tag, _)| tag).collect()
     }
 
     /// Starts the helper, and catches up on events. False if the host has no port with an SA.

@@ -5,6 +5,7 @@ use std::io;
 use drivers::settings::Settings;
 use tables::counters::Counters;
 
+use crate::address_calls::AddressCalls;
 use crate::caches::Caches;
 use crate::getaddrinfo::{Answers, Getaddrinfo};
 use crate::helper::{Background, Helper};
@@ -29,6 +30,11 @@ impl Resolver {
     #[inline(always)]
     pub fn getaddrinfo(&'static self) -> Getaddrinfo {
         Getaddrinfo::new(&self.caches, &self.answers, self.lookups())
+    }
+
+    #[inline(always)]
+    pub fn addresses(&'static self) -> AddressCalls {
+        AddressCalls::new(self.background())
     }
 
     #[inline(always)]

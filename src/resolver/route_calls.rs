@@ -174,6 +174,8 @@ impl RouteCalls {
     pub fn channel_ending(self, channel: RawFd) {
         let mut work = self.0.lock();
         work.ids().let_go_of_channel(channel);
+        let (addresses, arp) = work.addresses();
+        addresses.let_go_of_channel(arp, channel);
         work.act();
     }
 

@@ -17,7 +17,7 @@ use crate::caches::Caches;
 /// How often to look, while requests are held, whether anyone listens to the kernel's queries.
 const LISTENER_CHECK: Duration = Duration::from_secs(1);
 
-/// Who waits for a path.
+/// Who waits for a path or a neighbour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Client {
     /// One of the application's ids, by its handle in the kernel.
@@ -48,12 +48,15 @@ pub struct RouteDriver {
     listeners_checked_at: Moment,
 }
 
+/// Processes in different pid namespaces may share a table, so the pid alone would not tell them apart.
+pub fn process_tag() -> u64 {
+    clock::now().0 << 22 ^ u64::from(std::process::id())
+}
+
 impl RouteDriver {
     pub fn new() -> Self {
-        // Processes in different pid namespaces may share a table, so the pid alone would not tell them apart.
-        let process = clock::now().0 << 22 ^ u64::from(std::process::id());
         Self {
-            engine: RouteEngine::new(process),
+            engine: RouteEngine::new(process_tag()),
             private_ids: PrivateIds::default(),
             listeners_checked_at: Moment::PAST,
         }

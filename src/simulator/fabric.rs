@@ -1,5 +1,8 @@
 //! The truth: where each node is, and what the path to it is.
 
+use std::net::Ipv4Addr;
+
+use engine::arp::{Link, Neighbour};
 use wire::{
     Attachment, Class, Endpoints, Gid, Lid, PKey, PathKey, PathQuery, PathRecord, PortSpace, ServiceId, Subnet,
     Technology,
@@ -37,6 +40,12 @@ impl Fabric {
 
     pub(crate) fn node_of(gid: Gid) -> usize {
         gid.guid() as usize - 1
+    }
+
+    /// A peer's address is its number.
+    pub(crate) fn neighbour(host: usize, peer: usize) -> Neighbour {
+        let link = Link { index: 1, port: Self::gid(host), pkey: PKey::DEFAULT };
+        Neighbour { ip: Ipv4Addr::from_bits(peer as u32).into(), link }
     }
 
     pub(crate) fn subnet(host: usize) -> Subnet {

@@ -37,6 +37,8 @@ pub struct Cell {
     pub kernel: KernelKind,
     /// Whether the rate is a host's share of a crowd that starts together.
     pub is_crowd: bool,
+    /// Whether the host knows none of its neighbours.
+    pub is_cold: bool,
 }
 
 /// Stock's jobs and ours, summed over the seeds.
@@ -59,6 +61,7 @@ impl Cell {
         service: None,
         kernel: KernelKind::Unlimited,
         is_crowd: false,
+        is_cold: false,
     };
 
     /// A cell of the grid, at random. A loss of 100% is a silent SA.
@@ -86,6 +89,7 @@ impl Cell {
             ),
             kernel: pick(random, [KernelKind::Unlimited, KernelKind::Capped]),
             is_crowd,
+            is_cold: random.usize(..3) == 0,
         }
     }
 
@@ -115,7 +119,7 @@ impl Cell {
         }
         let (latency, loss) = (idle.latency + self.latency_ms * MS, f64::from(self.loss_percent) / 100.0);
         world.sa.set_traits(SaTraits { latency, loss, guard, ..SaTraits::at_rate(self.rate * hosts as f64) });
-        job.run(&mut world)
+        Job { is_cold: self.is_cold, ..job }.run(&mut world)
     }
 
     fn hosts(self) -> usize {

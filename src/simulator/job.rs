@@ -22,7 +22,7 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct JobReport {
     pub resolved: usize,
-    /// Ids that met the SA's silence. The rest were told that there is no path.
+    /// Ids that met the SA's silence. The rest were for peers that are down.
     pub timed_out: usize,
     pub queries: u64,
     /// To the last event.
@@ -48,19 +48,18 @@ impl Job {
     pub const LAB: Self = Self { hosts: 1, processes: 8, peers: 200, timeout: Duration::from_secs(2), is_cold: false };
 
     pub fn run(self, world: &mut World) -> JobReport {
-        /// About what a route costs a process in the lab.
-        const GAP: Duration = Duration::from_millis(1);
         let (began, requests, first_id) = (world.elapsed(), world.sa.requests, world.ids.len());
+        let (nodes, gap) = (world.fabric.nodes.len(), world.speed.gap(self.processes));
+        if self.is_cold {
+            world.forget_neighbours(nodes - self.peers..nodes);
+        }
         for (host, nth) in (0..self.hosts).flat_map(|host| (0..self.peers).map(move |nth| (host, nth))) {
-            let (peer, delay) = (world.fabric.nodes.len() - 1 - nth, GAP * nth as u32);
-            if self.is_cold {
-                world.after(delay, Incident::Arp { host, peer });
-            }
             for process in 0..self.processes {
-                world.after(delay, Incident::Route { rank: Rank(host, process), peer, timeout: self.timeout });
+                let route = Incident::Route { rank: Rank(host, process), peer: nodes - 1 - nth, timeout: self.timeout };
+                world.after(gap * nth as u32, route);
             }
         }
-        world.run_for(GAP * self.peers as u32);
+        world.run_for(gap * self.peers as u32);
         while world.unanswered != 0 {
             world.run_for(STEP);
         }

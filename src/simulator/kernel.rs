@@ -26,7 +26,10 @@ pub enum Asker {
     Id(usize),
     /// A private id, or else the application's id that carries the query.
     Library(Rank, TransactionId, Option<usize>),
-    Ipoib,
+    /// For its reply to this peer's ARP request.
+    Ipoib(usize),
+    /// A private id that tests the SA.
+    SaTest(Rank, TransactionId),
     Ibacm,
     /// By umad, with this transaction ID.
     Service(u32),
@@ -89,6 +92,10 @@ impl Kernels {
 
     pub fn get(&mut self, number: u64) -> Option<&mut Request> {
         self.requests.get_mut(&number)
+    }
+
+    pub fn has_asker(&self, host: usize, asker: Asker) -> bool {
+        self.requests.values().any(|request| request.host == host && request.asker == asker)
     }
 
     /// Queues a request for a place, unless it is past that. Returns its host.

@@ -1,17 +1,23 @@
 //! One process with the library: what `resolver::route_calls` and the helper thread do with the engine.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
+use engine::arp::{ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
 use engine::{Action, Admission, Caller, Evidence, Outcome, RouteEngine, RouteRequest, Rules, Timeout, TransactionId};
 use tables::PathTable;
 use wire::{Moment, PathKey};
 
 pub struct Process {
     engine: RouteEngine<usize, ()>,
+    /// Each request is an id, with its peer.
+    arp: ArpEngine<usize, usize>,
     ports_changed: Moment,
     has_port_event: bool,
     /// What has come for it and waits to be read.
     inbox: Vec<(TransactionId, Outcome)>,
+    tested: Vec<(TransactionId, Outcome)>,
+    learned: Vec<IpAddr>,
     pub is_stopped: bool,
     pub is_dead: bool,
     pub wakes_at: Moment,
@@ -28,12 +34,15 @@ pub struct View<'a> {
 
 impl Process {
     pub fn new(me: u64) -> Self {
-        let (ports_changed, has_port_event, inbox, is_stopped, is_dead) = Default::default();
+        let (ports_changed, has_port_event, inbox, tested, learned, is_stopped, is_dead) = Default::default();
         Self {
             engine: RouteEngine::new(me),
+            arp: ArpEngine::new(me),
             ports_changed,
             has_port_event,
             inbox,
+            tested,
+            learned,
             is_stopped,
             is_dead,
             wakes_at: Moment::NEVER,
@@ -53,6 +62,31 @@ impl Process {
         view.user.catch_up();
         let request = RouteRequest::new(Caller::Id, Timeout(timeout), view.now);
         self.engine.request(&self.evidence(view), (id, ()), key, request, || true, view.now)
+    }
+
+    pub fn request_address(
+        &mut self,
+        view: View,
+        (id, peer): (usize, usize),
+        neighbour: Neighbour,
+        timeout: Duration,
+    ) -> ArpAdmission {
+        let request = ArpRequest { neighbour, timeout: Timeout(timeout), since: view.now, has_fallback: false };
+        self.arp.request(&self.evidence(view), (id, peer), request, || true, view.now)
+    }
+
+    pub fn skip_neighbour(&mut self, view: View, neighbour: &Neighbour) {
+        self.arp.skip(&self.evidence(view), neighbour, view.now);
+    }
+
+    /// False if it is not listening for neighbours.
+    pub fn deliver_neighbour(&mut self, ip: IpAddr) -> bool {
+        self.learned.extend((!self.arp.is_idle()).then_some(ip));
+        !self.arp.is_idle()
+    }
+
+    pub fn deliver_test(&mut self, test: TransactionId, outcome: Outcome) {
+        self.tested.push((test, outcome));
     }
 
     pub fn deliver(&mut self, transaction: TransactionId, outcome: Outcome) {
@@ -78,6 +112,13 @@ impl Process {
             .drain(..)
             .for_each(|(transaction, outcome)| self.engine.report(&evidence, transaction, outcome, view.now));
         self.engine.step(&evidence, view.now, view.now);
+        self.learned.drain(..).for_each(|ip| self.arp.learn(&evidence, ip, view.now));
+        self.tested.drain(..).for_each(|(test, outcome)| self.arp.report(&evidence, test, outcome, view.now));
+        self.arp.step(&evidence, view.now, view.now);
+    }
+
+    pub fn next_arp_action(&mut self) -> Option<ArpAction<usize, usize>> {
+        self.arp.next_action()
     }
 
     pub fn next_action(&mut self) -> Option<Action<usize, ()>> {
@@ -85,6 +126,6 @@ impl Process {
     }
 
     pub fn due_at(&self) -> Moment {
-        self.engine.due_at()
+        self.engine.due_at().min(self.arp.due_at())
     }
 }

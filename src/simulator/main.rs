@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use simulator::job::Job;
-use simulator::{Contender, KernelKind, SaTraits, Setup, World, grid, week};
+use simulator::{Contender, HostSpeed, KernelKind, SaTraits, Setup, World, grid, week};
 
 const HOSTS: usize = 8;
 const CONTENDERS: [(&str, Contender); 4] = [
@@ -16,6 +16,12 @@ const CONTENDERS: [(&str, Contender); 4] = [
 /// The service has had time to fill its table.
 fn print_job(row: &str, (name, contender): (&str, Contender), setup: Setup, job: Job) {
     let mut world = World::new(Setup { contender, sa: SaTraits::IDLE, ..setup });
+    // One host is the lab's. Several stand for a whole fabric.
+    if job.hosts == 1 {
+        (world.speed, world.peers_are_alike) = (HostSpeed::LAB, false);
+    } else {
+        world.crowd = setup.sa.crowd;
+    }
     while contender == Contender::Service && !(0..job.hosts).all(|host| world.is_served(host, setup.nodes - 1)) {
         world.run_for(Duration::from_secs(600));
     }

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use engine::Timeout;
 use engine::upkeep::{PATH_COST, QUERY_COST};
 use tables::hash;
 use wire::mad::method;
-use wire::{Moment, PathRecord};
+use wire::{Endpoints, Gid, Moment, PathRecord};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::fabric::Fabric;
+use crate::kernel::TICK;
+use crate::neighbours::IPOIB_TIMEOUT;
 use crate::timeline::{Happening, Timeline};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -89,12 +92,19 @@ impl SaModel {
     }
 
     /// The nth query for a pair of ports has the same fate whoever sends it, so that contenders meet the same luck.
-    fn loses(&mut self, mad: &[u8]) -> bool {
-        let asked = record_in(mad);
-        let pair = [asked.sgid.guid(), asked.dgid.guid()];
+    fn loses(&mut self, source: Gid, destination: Gid) -> bool {
+        let pair = [source.guid(), destination.guid()];
         let tries = self.tries.entry(pair).or_default();
         *tries += 1;
         fastrand::Rng::with_seed(hash(&[self.seed, pair[0], pair[1], *tries])).f64() < self.traits.loss
+    }
+
+    /// When the peer's IPoIB would have the path back, if it asked now. This takes none of the SA's time.
+    pub(crate) fn would_answer_ipoib_at(&mut self, ends: &Endpoints, now: Moment) -> Option<Moment> {
+        let interval = Timeout(IPOIB_TIMEOUT).resend_interval(TICK);
+        let lost = (0..Timeout::TRIES).find(|_| !self.loses(ends.dgid, ends.sgid))?;
+        let at = self.free_at.max(now + lost * interval) + QUERY_COST.mul_f64(self.traits.crowd) + self.traits.latency;
+        (self.is_up && at < now + Timeout::TRIES * interval).then_some(at)
     }
 
     pub(crate) fn receive(&mut self, timeline: &mut Timeline, fabric: &Fabric, number: u64, mad: Vec<u8>) {
@@ -108,7 +118,11 @@ impl SaModel {
             Guard::Tables => is_table,
             Guard::TablesAndTopology => is_table || [LINK, SWITCH].contains(&mad[ATTRIBUTE]),
         };
-        if self.is_up && !is_forbidden && queue < LONGEST_WAIT && !self.loses(&mad) {
+        if self.is_up
+            && !is_forbidden
+            && queue < LONGEST_WAIT
+            && !self.loses(record_in(&mad).sgid, record_in(&mad).dgid)
+        {
             let cost = if is_table { PATH_COST * fabric.nodes.len() as u32 } else { QUERY_COST };
             self.work += cost;
             self.free_at = timeline.now + queue + cost.mul_f64(self.traits.crowd);

@@ -6,6 +6,8 @@ use std::time::Duration;
 use engine::{Outcome, TransactionId};
 use wire::Moment;
 
+use crate::neighbours::ArpEvent;
+
 /// A process, by its host and its number there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank(pub usize, pub usize);
@@ -13,15 +15,11 @@ pub struct Rank(pub usize, pub usize);
 /// What the outside does. Peers are numbered as nodes.
 #[derive(Clone, Copy, Debug)]
 pub enum Incident {
+    /// A program resolves the peer's address and then its route, each with this timeout.
     Route {
         rank: Rank,
         peer: usize,
         timeout: Duration,
-    },
-    /// A peer asks for this host's address, so IPoIB needs a path to it.
-    Arp {
-        host: usize,
-        peer: usize,
     },
     Kill(Rank),
     Stop(Rank),
@@ -52,6 +50,12 @@ pub enum Happening {
     Resend(u64),
     Wake(Driver),
     Report(Driver, TransactionId, Outcome),
+    /// Between a host and a peer.
+    Arp(usize, usize, ArpEvent),
+    /// This id has its address.
+    Addressed(usize),
+    /// A library's test of the SA has ended.
+    Tested(Rank, TransactionId, Outcome),
 }
 
 pub struct Timeline {

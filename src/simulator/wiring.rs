@@ -25,7 +25,7 @@ impl World {
         let now = self.timeline.now;
         if self.contender == Contender::Ibacm {
             // Programs block for as long as it takes, but the kernel's patience ends.
-            if asker == Asker::Ipoib {
+            if matches!(asker, Asker::Ipoib(_)) {
                 self.timeline.after(KERNELS_PATIENCE, Happening::Post(number));
             }
             self.hosts[host].ibacm_queue.push_back((number, query));
@@ -96,14 +96,14 @@ impl World {
                 if let Some(id) = id {
                     self.end_id(id, result);
                 }
-                let outcome = match result {
-                    Ok(path) => Outcome::Path(path, Lifetime::Ttl),
-                    Err(RouteError::NoPath) => Outcome::NoPath,
-                    Err(_) => Outcome::Lost,
-                };
-                self.timeline.after(Duration::ZERO, Happening::Report(Driver::Library(rank), query, outcome));
+                self.timeline
+                    .after(Duration::ZERO, Happening::Report(Driver::Library(rank), query, outcome_of(result)));
             }
-            Asker::Ipoib | Asker::Service(_) => {}
+            Asker::SaTest(rank, test) => {
+                self.timeline.after(Duration::ZERO, Happening::Tested(rank, test, outcome_of(result)))
+            }
+            Asker::Ipoib(peer) => self.take_ipoib_path(host, peer, result.is_ok()),
+            Asker::Service(_) => {}
             Asker::Ibacm => {
                 let (first, query) = self.hosts[host].ibacm_queue.pop_front().expect("it asked for the first");
                 self.hosts[host].ibacm_paths.extend(result.ok().map(|path| (query.ends.dgid, path)));
@@ -181,5 +181,13 @@ impl World {
                 Order::Cancel(_) => {}
             }
         }
+    }
+}
+
+fn outcome_of(result: Result<PathRecord, RouteError>) -> Outcome {
+    match result {
+        Ok(path) => Outcome::Path(path, Lifetime::Ttl),
+        Err(RouteError::NoPath) => Outcome::NoPath,
+        Err(_) => Outcome::Lost,
     }
 }

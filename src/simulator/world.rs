@@ -4,22 +4,21 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use engine::{Action, Admission, Need, Outcome, RouteError, TransactionId, Verdict};
+use engine::{Need, Outcome, RouteError, TransactionId, Verdict};
 use fastrand::Rng;
 use tables::{Heap, Kind, PathTable};
 use wire::{Gid, Moment, PathQuery, PathRecord};
 
 use crate::fabric::Fabric;
-use crate::kernel::{Asker, KernelKind, Kernels};
-use crate::library::{Process, View};
+use crate::kernel::{KernelKind, Kernels};
+use crate::library::Process;
+use crate::neighbours::Neighbours;
 use crate::sa::{self, SaModel, SaTraits};
-use crate::service::{HostService, RULES};
+use crate::service::HostService;
+use crate::speed::{Broadcasts, HostSpeed, ReceiveQueue};
 use crate::timeline::{Driver, Happening, Incident, Rank, Timeline};
 
-const PROBE_TIME: Duration = Duration::from_micros(50);
 const HELPER_DELAY: Duration = Duration::from_millis(50);
-const PRIVATE_TIMEOUT: Duration = Duration::from_secs(200);
-const IPOIB_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
@@ -42,7 +41,7 @@ pub struct Setup {
     pub kernel: KernelKind,
 }
 
-/// One call of `rdma_resolve_route`. Times are from the start of the run.
+/// One id, from `rdma_resolve_addr` to its route or error. Times are from the start of the run.
 #[derive(Debug)]
 pub struct IdLog {
     pub rank: Rank,
@@ -54,12 +53,14 @@ pub struct IdLog {
 
 pub(crate) struct Host {
     /// It is made on first use, since stock needs none.
-    table: LazyCell<PathTable>,
+    pub(crate) table: LazyCell<PathTable>,
     pub(crate) processes: BTreeMap<usize, Process>,
     pub(crate) service: Option<HostService>,
     /// The kernel's queries that it has, by number. It is asking for the first.
     pub(crate) ibacm_queue: VecDeque<(u64, PathQuery)>,
     pub(crate) ibacm_paths: BTreeMap<Gid, PathRecord>,
+    pub(crate) neighbours: Neighbours,
+    probes: ReceiveQueue,
 }
 
 pub struct World {
@@ -68,13 +69,23 @@ pub struct World {
     pub(crate) kernels: Kernels,
     pub(crate) hosts: Vec<Host>,
     /// The kernel's numbers for the libraries' queries.
-    private_ids: BTreeMap<(Rank, TransactionId), u64>,
+    pub(crate) private_ids: BTreeMap<(Rank, TransactionId), u64>,
+    pub(crate) test_ids: BTreeMap<(Rank, TransactionId), u64>,
+    pub(crate) broadcasts: Broadcasts,
+    pub(crate) random: Rng,
     /// How many ids have had no event.
     pub(crate) unanswered: usize,
     pub fabric: Fabric,
     pub sa: SaModel,
     pub ids: Vec<IdLog>,
     pub probes: u64,
+    pub arp_broadcasts: u64,
+    pub speed: HostSpeed,
+    /// How many hosts each simulated one stands for when it broadcasts.
+    pub crowd: f64,
+    /// Whether a peer's ARP reply takes as long as this host's own would. The lab's virtual nodes have no cache, service
+    /// or cap on their queries, and take only the SA's time.
+    pub peers_are_alike: bool,
 }
 
 impl World {
@@ -87,6 +98,8 @@ impl World {
                 .then(|| HostService::new(host, random.fork(), timeline.now)),
             ibacm_queue: VecDeque::new(),
             ibacm_paths: BTreeMap::new(),
+            neighbours: Neighbours::default(),
+            probes: ReceiveQueue::default(),
         };
         let mut world = Self {
             contender: setup.contender,
@@ -99,6 +112,13 @@ impl World {
             sa: SaModel::new(setup.sa, setup.seed),
             ids: Vec::new(),
             probes: 0,
+            arp_broadcasts: 0,
+            speed: HostSpeed::SERVER,
+            crowd: 1.0,
+            peers_are_alike: true,
+            test_ids: BTreeMap::new(),
+            broadcasts: Broadcasts::default(),
+            random,
         };
         (0..setup.hosts).for_each(|host| world.serve(host));
         world
@@ -122,6 +142,12 @@ impl World {
                 Happening::Resend(number) => self.send(number),
                 Happening::Wake(driver) => self.wake(driver),
                 Happening::Report(driver, transaction, outcome) => self.report(driver, transaction, outcome),
+                Happening::Arp(host, peer, event) => self.take_arp_event(host, peer, event),
+                Happening::Addressed(id) => self.resolve_route(id),
+                Happening::Tested(rank, test, outcome) => {
+                    self.process(rank).0.deliver_test(test, outcome);
+                    self.advance(rank);
+                }
             }
         }
     }
@@ -147,10 +173,7 @@ impl World {
 
     fn take_incident(&mut self, incident: Incident) {
         match incident {
-            Incident::Route { rank, peer, timeout } => self.resolve(rank, peer, timeout),
-            Incident::Arp { host, peer } => {
-                self.ask_kernel(host, Asker::Ipoib, PathQuery::general(Fabric::key(host, peer).ends), IPOIB_TIMEOUT);
-            }
+            Incident::Route { rank, peer, timeout } => self.begin_id(rank, peer, timeout),
             Incident::Kill(rank) => self.process(rank).0.is_dead = true,
             Incident::Stop(rank) => self.process(rank).0.is_stopped = true,
             Incident::Resume(rank) => {
@@ -218,8 +241,11 @@ impl World {
     pub(crate) fn probe(&mut self, driver: Driver, transaction: TransactionId, path: &PathRecord) {
         self.probes += 1;
         self.timeline.after(Duration::ZERO, Happening::Report(driver, transaction, Outcome::Left));
-        if self.fabric.reaches(path) {
-            self.timeline.after(PROBE_TIME, Happening::Report(driver, transaction, Outcome::Confirmed));
+        let queue = &mut self.hosts[Fabric::node_of(path.sgid)].probes;
+        if self.fabric.reaches(path)
+            && let Some(at) = queue.take(self.speed.probe, ReceiveQueue::FOR_PROBES, self.timeline.now)
+        {
+            self.timeline.at(at, Happening::Report(driver, transaction, Outcome::Confirmed));
         }
     }
 
@@ -227,75 +253,5 @@ impl World {
         let event = (self.elapsed(), result);
         self.unanswered -= usize::from(self.ids[id].events.is_empty());
         self.ids[id].events.push(event);
-    }
-
-    fn process(&mut self, rank: Rank) -> (&mut Process, View<'_>) {
-        let (Host { table, processes, service, .. }, now) = (&mut self.hosts[rank.0], self.timeline.now);
-        let view = View { user: table, system: service.as_ref().map(|service| service.beat(now)), rules: &RULES, now };
-        (processes.entry(rank.1).or_insert_with(|| Process::new(rank.1 as u64)), view)
-    }
-
-    fn resolve(&mut self, rank: Rank, peer: usize, timeout: Duration) {
-        let (id, host, key) = (self.ids.len(), rank.0, Fabric::key(rank.0, peer));
-        if self.hosts[host].processes.get(&rank.1).is_some_and(|process| !process.is_running()) {
-            return;
-        }
-        self.ids.push(IdLog { rank, peer, asked: self.elapsed(), timeout, events: Vec::new() });
-        self.unanswered += 1;
-        match self.contender {
-            Contender::Stock | Contender::Ibacm => drop(self.ask_kernel(host, Asker::Id(id), key.query(), timeout)),
-            Contender::Library | Contender::Service => {
-                let (process, view) = self.process(rank);
-                match process.request(view, id, key, timeout) {
-                    Admission::Hit(usable) => self.end_id(id, Ok(*usable.record)),
-                    Admission::OwnQuery(query) => self.ask_itself(id, query),
-                    Admission::Held => {}
-                }
-                self.act(rank);
-            }
-        }
-    }
-
-    fn ask_itself(&mut self, id: usize, query: TransactionId) {
-        let IdLog { rank, peer, timeout, .. } = self.ids[id];
-        self.ask_kernel(rank.0, Asker::Library(rank, query, Some(id)), Fabric::key(rank.0, peer).query(), timeout);
-    }
-
-    fn advance(&mut self, rank: Rank) {
-        let (process, view) = self.process(rank);
-        if process.is_running() {
-            process.advance(view);
-            self.act(rank);
-        }
-    }
-
-    fn act(&mut self, rank: Rank) {
-        while let Some(action) = self.process(rank).0.next_action() {
-            match action {
-                Action::Ask(query, key, ()) => {
-                    let number =
-                        self.ask_kernel(rank.0, Asker::Library(rank, query, None), key.query(), PRIVATE_TIMEOUT);
-                    self.private_ids.insert((rank, query), number);
-                    self.timeline.after(Duration::ZERO, Happening::Report(Driver::Library(rank), query, Outcome::Left));
-                }
-                Action::AskItself(query, id) => self.ask_itself(id, query),
-                Action::Probe(probe, _, path) => self.probe(Driver::Library(rank), probe, &path),
-                Action::Hurry(timeout) => {
-                    if let Some(service) = &mut self.hosts[rank.0].service {
-                        service.server.hurry(timeout, self.timeline.now);
-                    }
-                }
-                Action::Cancel(transaction) => {
-                    if let Some(number) = self.private_ids.remove(&(rank, transaction)) {
-                        self.cancel(number);
-                    }
-                }
-                Action::Answer(id, answer) => self.end_id(id, answer.map(|usable| *usable.record)),
-                Action::Count(_) => {}
-            }
-        }
-        let process = self.hosts[rank.0].processes.get_mut(&rank.1).expect("it has just acted");
-        let due_at = process.due_at();
-        self.timeline.wake(Driver::Library(rank), &mut process.wakes_at, due_at);
     }
 }

@@ -42,6 +42,7 @@ counters! {
     ProbesCaught "probes_caught" "Paths that a probe doubted and the SA then changed or refused",
     GraceRoutes "grace_routes" "Routes given past their ttl because the SA was silent or behind",
     PathsRefused "paths_refused" "Paths that made no sense as we read them, and were left to librdmacm",
+    NeighbourMisses "neighbour_misses" "Addresses that took a turn at ARP, since the kernel did not know their neighbour",
 }
 
 #[derive(Clone, Copy)]

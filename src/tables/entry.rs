@@ -24,8 +24,8 @@ pub enum Lifetime {
 pub enum Origin {
     /// The SA gave it, and so had the peer at that LID when it was asked.
     Sa,
-    /// It was read from a file, and says nothing of where the peer is now.
-    File,
+    /// Its time is not that of a query, so it says nothing of where the peer is.
+    Secondhand,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +78,7 @@ impl Packed {
     const REFUSED: u8 = 1;
     const OWN_GIDS: u8 = 2;
     const ECHOES_SERVICE: u8 = 4;
-    const FROM_FILE: u8 = 8;
+    const SECONDHAND: u8 = 8;
 
     #[inline(always)]
     fn digest(self, [guid, service, shared]: SlotKey, gids: [Gid; 2]) -> u32 {
@@ -103,7 +103,7 @@ impl Entry {
         let flags = (u8::from(self.record.is_none()) * Packed::REFUSED)
             | (u8::from(own_gids) * Packed::OWN_GIDS)
             | (u8::from(record.service == asked.service) * Packed::ECHOES_SERVICE)
-            | (u8::from(self.origin == Origin::File) * Packed::FROM_FILE);
+            | (u8::from(self.origin == Origin::Secondhand) * Packed::SECONDHAND);
         let packed = Packed { middle, lifetime: self.lifetime as u8, flags, checksum: 0, asked_at: self.asked_at };
         let packed = Packed { checksum: packed.digest(slot_key(key), gids), ..packed };
         (transmute!(packed), own_gids.then(|| transmute!(gids)))
@@ -120,7 +120,7 @@ impl Entry {
         let lifetime =
             *[Lifetime::Ttl, Lifetime::ServiceTtl, Lifetime::WhileSamplesAgree].get(usize::from(packed.lifetime))?;
         let record = if has(Packed::REFUSED) { None } else { Some(CheckedPath::new(record, key).ok()?) };
-        let origin = if has(Packed::FROM_FILE) { Origin::File } else { Origin::Sa };
+        let origin = if has(Packed::SECONDHAND) { Origin::Secondhand } else { Origin::Sa };
         let entry = Self { record, asked_at: packed.asked_at, lifetime, origin };
         (packed.checksum == packed.digest(slot, gids)).then_some(entry)
     }

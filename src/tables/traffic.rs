@@ -12,7 +12,7 @@ use wire::{Gid, Moment};
 use crate::slots::Slots;
 
 const PORTS: usize = 16;
-const TIMING_WORDS: usize = 9;
+const TIMING_WORDS: usize = 12;
 /// The port's GUID, the SA's timing, and the slots for queries and for probes.
 const PORT_WORDS: usize = 1 + TIMING_WORDS + QUERY_WORDS + 1 + PortTraffic::PROBE_SLOTS;
 const QUERY_WORDS: usize = 1 + PortTraffic::QUERY_SLOTS;
@@ -39,6 +39,10 @@ pub struct SaTiming {
     pub last_answered: Moment,
     /// Silence up to then has a known cause.
     pub excused_at: Moment,
+    /// For ARP only: the wait between turns, the least delay that it aims at, and how often in a row that was missed.
+    pub pause: Duration,
+    pub least: Duration,
+    pub slow_in_a_row: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -77,8 +81,9 @@ impl<'a> PortTraffic<'a> {
     }
 
     pub fn timing(self, now: Moment) -> SaTiming {
-        let [window, quickest, recent, sent_at, heard_at, silent_since, backlog, last_answered, excused_at] =
-            std::array::from_fn(|n| self.0[1 + n].load(Relaxed));
+        let words: [u64; TIMING_WORDS] = std::array::from_fn(|n| self.0[1 + n].load(Relaxed));
+        let [window, quickest, recent, sent_at, heard_at, silent_since, backlog, last_answered, excused_at, ..] = words;
+        let [.., pause, least, slow_in_a_row] = words;
         // Another process may have read the clock after we did, but not by long.
         let moment = |word| if Moment(word) <= now + ABANDONED { Moment(word).min(now) } else { Moment::PAST };
         SaTiming {
@@ -91,6 +96,9 @@ impl<'a> PortTraffic<'a> {
             backlog,
             last_answered: moment(last_answered),
             excused_at: moment(excused_at),
+            pause: Duration::from_nanos(pause).min(SaTiming::LONGEST_PAUSE),
+            least: Duration::from_nanos(least).min(ABANDONED),
+            slow_in_a_row: slow_in_a_row.min(u32::MAX.into()),
         }
     }
 
@@ -126,8 +134,17 @@ impl<'a> PortTraffic<'a> {
 }
 
 impl SaTiming {
+    /// Enough for 40,000 hosts to share one SA.
+    pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+    /// `recent` rises at once and falls slowly. It is never zero after this.
+    pub fn note_delay(&mut self, took: Duration) {
+        self.recent = took.max((3 * self.recent + took) / 4).max(Duration::from_micros(1));
+    }
+
     fn words(&self) -> [u64; TIMING_WORDS] {
-        let [quickest, recent] = [self.quickest, self.recent].map(|span| span.as_nanos() as u64);
+        let [quickest, recent, pause, least] =
+            [self.quickest, self.recent, self.pause, self.least].map(|span| span.as_nanos() as u64);
         let silent_since = self.silent_since.unwrap_or(Moment::PAST);
         [
             self.window as u64,
@@ -139,6 +156,9 @@ impl SaTiming {
             self.backlog,
             self.last_answered.0,
             self.excused_at.0,
+            pause,
+            least,
+            self.slow_in_a_row,
         ]
     }
 }

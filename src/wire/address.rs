@@ -61,6 +61,11 @@ impl SockAddr {
         Self { service: ServiceId::of_port(space, port), service_mask: mask.into(), ..self }
     }
 
+    /// The same host, with this port.
+    pub fn with_port(self, space: PortSpace, port: u16) -> Self {
+        if self.family() == AF_IB { self.with_port_in(space, port) } else { Self { port: port.into(), ..self } }
+    }
+
     pub fn with_service(self, service: ServiceId) -> Self {
         Self { service, service_mask: U64::MAX_VALUE, ..self }
     }
@@ -86,7 +91,13 @@ impl SockAddr {
 
     #[inline]
     fn len(&self) -> usize {
-        match self.family() {
+        Self::length_in(self.family())
+    }
+
+    /// Zero for a family that rdma_cm does not take.
+    #[inline]
+    pub fn length_in(family: c_int) -> usize {
+        match family {
             libc::AF_INET => size_of::<libc::sockaddr_in>(),
             libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
             AF_IB => size_of::<Self>(),
@@ -105,6 +116,7 @@ impl SockAddr {
         &self.as_bytes()[..self.len()]
     }
 
+    #[inline]
     pub fn ip(&self) -> Option<IpAddr> {
         match self.family() {
             libc::AF_INET => Some(self.flow.to_bytes().into()),
@@ -124,6 +136,12 @@ impl SockAddr {
     fn ip_scope(&self) -> u32 {
         let [scope, _]: [u32; 2] = zerocopy::transmute!(self.service);
         scope
+    }
+
+    /// The index of the interface that a link-local IPv6 address is on.
+    #[inline]
+    pub fn link_scope(&self) -> Option<u32> {
+        matches!(self.ip(), Some(IpAddr::V6(ip)) if ip.is_unicast_link_local()).then(|| self.ip_scope())
     }
 
     pub fn to_std(self) -> Option<SocketAddr> {

@@ -10,6 +10,7 @@ pub mod mad;
 mod moment;
 mod path;
 mod port;
+mod port_range;
 mod target;
 
 pub use address::{AF_IB, SockAddr};
@@ -18,4 +19,5 @@ pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
 pub use moment::Moment;
 pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};
 pub use port::{Attachment, Subnet, Technology};
+pub use port_range::PortRange;
 pub use target::Target;

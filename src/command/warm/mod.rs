@@ -32,12 +32,13 @@ use hostlist::{HostSet, outside_brackets};
 /// Name servers are slow, and so is reading a long /etc/hosts for each name.
 const NAME_THREADS: usize = 8;
 const MOST_COMPLAINTS: usize = 5;
+const MOST_PATHS: usize = 1 << 16;
 const LONGEST_LIST: usize = 500;
 
 /// Find the neighbours and paths of many hosts, just before a job needs them
 ///
 /// With the service running, every user's job gains. Without it only yours does, for `ttl`, and unless `qos`
-/// is off only for the port number and ToS given.
+/// is off only for the port numbers and ToS given.
 #[derive(clap::Args)]
 pub struct Warm {
     /// Hosts, such as node[001-512],login1. With a slash outside brackets, a host file
@@ -84,6 +85,12 @@ enum Fate {
 impl Warm {
     pub fn run(self, out: &mut impl Write) -> Result<ExitCode> {
         let (hosts, is_complete) = self.hosts()?;
+        let ports = self.options.port_count();
+        ensure!(
+            ports == 1 || hosts.len() * ports <= MOST_PATHS,
+            "{} hosts with {ports} ports each are more than the {MOST_PATHS} paths that a user's table holds",
+            hosts.len()
+        );
         let (resolver, began) = (crate::resolver()?, clock::now());
         let fates = self.resolve(resolver, &hosts, began + self.timeout)?;
         let failures = hosts.iter().zip(&fates).filter_map(|(host, fate)| match fate {
@@ -155,23 +162,28 @@ impl Warm {
         let in_time = std::iter::from_fn(|| {
             names.recv_timeout(deadline.since(clock::now())).ok().filter(|_| clock::now() < deadline)
         });
-        let targets = in_time.filter_map(|(index, target)| {
-            target
-                .map(|target| ((index, target), target))
-                .map_err(|error| unnamed.push((index, error)))
-                .inspect_err(|()| bar.inc(1))
-                .ok()
+        let targets = in_time.flat_map(|(index, targets)| {
+            let targets = targets.map_err(|error| unnamed.push((index, error))).inspect_err(|()| bar.inc(1));
+            targets.into_iter().flatten().enumerate().map(move |(nth, target)| ((index, nth, target), target))
         });
-        resolver.lookups().prefetch(targets, deadline, |(index, target), progress| {
-            fates[index] = match progress.outcome() {
-                Some(Ok(_)) => Fate::Resolved,
-                Some(Err(failure)) => {
-                    failed(diagnosis.get_or_insert_with(Diagnosis::new).explain(&target, failure, || None))
-                }
-                None => late("answer"),
-            };
-            bar.inc(1);
+        let lapsed = resolver.lookups().prefetch(targets, deadline, |(index, nth, target), progress| {
+            // A host's first failure stands, whatever its other ports get.
+            if nth == 0 || matches!(fates[index], Fate::Resolved) {
+                fates[index] = match progress.outcome() {
+                    Some(Ok(_)) => Fate::Resolved,
+                    Some(Err(failure)) => {
+                        failed(diagnosis.get_or_insert_with(Diagnosis::new).explain(&target, failure, || None))
+                    }
+                    None => late("answer"),
+                };
+            }
+            bar.inc(u64::from(nth == 0));
         });
+        let has_lapsed = failed(Fault::new(
+            "its path was found, but had expired or been dropped by the end",
+            "Run this again. If it recurs, raise `ttl` or `grace`, or run the service.",
+        ));
+        lapsed.into_iter().for_each(|(index, ..)| fates[index] = has_lapsed.clone());
         bar.finish_and_clear();
         for (index, error) in unnamed {
             let remedy =
@@ -187,18 +199,14 @@ impl Warm {
         resolver: &'static Resolver,
         source: SockAddr,
         hosts: &Arc<[String]>,
-    ) -> mpsc::Receiver<(usize, Result<Target>)> {
+    ) -> mpsc::Receiver<(usize, Result<Vec<Target>>)> {
         let ((sender, receiver), next) = (mpsc::channel(), Arc::new(AtomicUsize::new(0)));
         for _ in 0..NAME_THREADS.min(hosts.len()) {
             let (sender, next, hosts, options) = (sender.clone(), next.clone(), hosts.clone(), self.options.clone());
             std::thread::spawn(move || {
                 let mut indexes =
                     std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < hosts.len());
-                indexes.all(|index| {
-                    sender
-                        .send((index, options.target(resolver, source, &hosts[index]).map(|(target, _)| target)))
-                        .is_ok()
-                })
+                indexes.all(|index| sender.send((index, options.targets(resolver, source, &hosts[index]))).is_ok())
             });
         }
         receiver

@@ -38,6 +38,11 @@ impl Location {
         self.attachment.get().is_some()
     }
 
+    /// Whether the kernel could not resolve the address, so that only a connection by GID reaches the peer.
+    pub fn is_by_gid(&self) -> bool {
+        self.by_gid != 0
+    }
+
     pub fn is_local(&self) -> bool {
         self.ends.sgid == self.ends.dgid
     }

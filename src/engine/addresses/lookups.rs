@@ -9,8 +9,8 @@ use std::time::Duration;
 use wire::{Attachment, Endpoints, Gid, Moment, PathKey, SockAddr, Target};
 
 use super::location::Location;
+use crate::timeout::Timeout;
 
-const KERNEL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The kernel's time where another source may know the address. If ARP answers later, its event voids theirs.
 const KERNEL_HEAD_START: Duration = Duration::from_millis(30);
 const IBACM_TIMEOUT: Duration = Duration::from_secs(1);
@@ -31,6 +31,12 @@ pub struct Fallbacks {
     pub ibacm: bool,
 }
 
+impl Fallbacks {
+    pub fn exist(self) -> bool {
+        self.listed.is_some() || self.ibacm
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finder {
     Kernel,
@@ -47,6 +53,11 @@ pub struct Found {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressAction {
+    /// Bring the address to the ARP engine if its neighbour is unknown. Report [`AddressEvent::Turn`].
+    AwaitTurn {
+        timeout: Timeout,
+        has_fallback: bool,
+    },
     /// Report [`AddressEvent::Kernel`].
     AskKernel(Duration),
     /// Find the local GID, partition and address that a connection would start from. Report [`AddressEvent::LocalEnd`].
@@ -64,6 +75,8 @@ pub enum AddressAction {
 
 #[derive(Clone, Copy, Debug)]
 pub enum AddressEvent {
+    /// The kernel may be asked now, and has this long.
+    Turn(Duration),
     /// An error is an `errno`.
     Kernel(Result<Found, i32>),
     /// The private id has gone with its channel.
@@ -86,6 +99,7 @@ pub enum AddressError {
 
 #[derive(Clone, Copy)]
 enum Stage {
+    AwaitingTurn,
     AskingKernel,
     /// The hosts file has the peer's GID. These two stages keep the kernel's `errno`.
     FindingLocalEnd(i32),
@@ -142,8 +156,12 @@ impl AddressEngine {
         self.actions.pop_front()
     }
 
-    /// Whether a step would start a lookup. Its timeouts are long, and need only a step now and then.
-    pub fn can_start(&self) -> bool {
+    /// Whether a step would lead to an action. Timeouts are long, and need only a step now and then.
+    pub fn has_work(&self) -> bool {
+        self.can_start() || !self.actions.is_empty()
+    }
+
+    fn can_start(&self) -> bool {
         !self.queue.is_empty() && self.started.len() < MOST_STARTED && self.asking_ibacm < MOST_ASKING_IBACM
     }
 
@@ -172,6 +190,11 @@ impl AddressEngine {
     pub fn report(&mut self, id: LookupId, event: AddressEvent, now: Moment) {
         let Some(&lookup) = self.started.get(&id) else { return };
         match (lookup.stage, event) {
+            (Stage::AwaitingTurn, AddressEvent::Turn(timeout)) => {
+                let timeout = if lookup.fallbacks.exist() { timeout.min(KERNEL_HEAD_START) } else { timeout };
+                self.started.insert(id, Lookup { began: now, ..lookup });
+                self.enter(id, Stage::AskingKernel, AddressAction::AskKernel(timeout));
+            }
             (Stage::AskingKernel, AddressEvent::Kernel(Ok(found))) => self.read_port(id, found, Finder::Kernel),
             (Stage::AskingKernel, AddressEvent::Kernel(Err(errno))) if lookup.fallbacks.listed.is_some() => {
                 self.enter(id, Stage::FindingLocalEnd(errno), AddressAction::FindLocalEnd);
@@ -209,9 +232,9 @@ impl AddressEngine {
     }
 
     fn start(&mut self, id: LookupId, target: Target, fallbacks: Fallbacks, now: Moment) {
-        let timeout = if fallbacks.listed.is_some() || fallbacks.ibacm { KERNEL_HEAD_START } else { KERNEL_TIMEOUT };
-        self.started.insert(id, Lookup { target, fallbacks, stage: Stage::AskingKernel, began: now });
-        self.actions.push_back((id, AddressAction::AskKernel(timeout)));
+        self.started.insert(id, Lookup { target, fallbacks, stage: Stage::AwaitingTurn, began: now });
+        self.actions
+            .push_back((id, AddressAction::AwaitTurn { timeout: Timeout::USUAL, has_fallback: fallbacks.exist() }));
     }
 
     fn enter(&mut self, id: LookupId, stage: Stage, action: AddressAction) {
@@ -263,8 +286,8 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{MS, SECOND, START, attachment, gid, key};
-    use AddressAction::{AskIbacm, AskKernel, CancelIbacm, Failed, FindLocalEnd, Located, ReadPort};
-    use AddressEvent::{DeviceNotOpen, Ibacm, Kernel, KernelLost, LocalEnd, Port};
+    use AddressAction::{AskIbacm, AskKernel, AwaitTurn, CancelIbacm, Failed, FindLocalEnd, Located, ReadPort};
+    use AddressEvent::{DeviceNotOpen, Ibacm, Kernel, KernelLost, LocalEnd, Port, Turn};
 
     const ID: LookupId = LookupId(1);
     const ONLY_KERNEL: Fallbacks = Fallbacks { listed: None, ibacm: false };
@@ -292,6 +315,7 @@ mod tests {
         let mut engine = AddressEngine::default();
         engine.request(target(), fallbacks);
         engine.step(true, START);
+        engine.report(ID, Turn(2 * SECOND), START);
         for &event in events {
             engine.report(ID, event, START + MS);
         }
@@ -353,7 +377,7 @@ mod tests {
     fn a_lost_id_starts_over() {
         let (mut engine, _) = after(ONLY_KERNEL, &[]);
         engine.report(ID, KernelLost, START);
-        assert_eq!(actions(&mut engine), [AskKernel(2 * SECOND)]);
+        assert_eq!(actions(&mut engine), [AwaitTurn { timeout: Timeout::USUAL, has_fallback: false }]);
     }
 
     #[test]
@@ -389,6 +413,7 @@ mod tests {
         engine.step(true, START);
         assert_eq!((actions(&mut engine).len(), engine.can_start()), (256, false));
         for id in (1..=40).map(LookupId) {
+            engine.report(id, Turn(SECOND), START);
             engine.report(id, TIMED_OUT, START);
         }
         assert_eq!(actions(&mut engine).iter().filter(|&&action| action == AskIbacm).count(), 32);

@@ -12,7 +12,7 @@ use super::transactions::Purpose;
 use crate::judge::Evidence;
 
 /// A process renews its reservation each time that it polls, so this allows it to miss two polls.
-const RESERVATION: Duration = SLOW_POLL.saturating_mul(3);
+pub const RESERVATION: Duration = SLOW_POLL.saturating_mul(3);
 
 /// What came of trying to send the next transaction of a queue.
 enum Attempt {
@@ -43,6 +43,8 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     fn dispatch_queue(&mut self, evidence: &Evidence, port: Gid, queue: Queue, now: Moment) -> bool {
         let window = evidence.window(port, now);
         let (slots, size) = match queue {
+            // One at a time is enough to learn that they are answered again.
+            Queue::Probe if self.probe_timer.are_probes_ignored(now) => (window.traffic.probes(), 1),
             Queue::Probe => (window.traffic.probes(), PortTraffic::PROBE_SLOTS),
             Queue::Urgent | Queue::Background => (window.traffic.queries(), window.size(now)),
         };

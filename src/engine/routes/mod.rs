@@ -30,5 +30,7 @@ mod state;
 mod stepping;
 mod transactions;
 
+pub(crate) use dispatch::RESERVATION;
 pub use interface::{Action, Admission, Caller, Outcome, RouteError, RouteRequest, TransactionId};
 pub use state::RouteEngine;
+pub(crate) use stepping::SLOW_POLL;

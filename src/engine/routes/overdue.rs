@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use tables::PathTable;
 use wire::{CheckedPath, Moment};
 
 use super::interface::Action;
@@ -104,8 +103,8 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
 
     fn fate_of_query(&mut self, evidence: &Evidence, query: &Transaction, polled_at: Moment, now: Moment) -> Fate {
         let (window, timeout) = (evidence.window(query.key.ends.sgid, now), self.hurried(query.timeout, now));
-        let may_be_held_up =
-            !self.listener_delay.is_zero() || evidence.live_service(now).is_some_and(|system| is_busy(system, query));
+        // The service does not answer in order.
+        let may_be_held_up = !self.listener_delay.is_zero() || evidence.is_service_busy(query.key.ends.sgid, now);
         let path = self.pending.get(&id_of(&query.key));
         let (is_wanted, losses) = (path.is_some(), path.as_ref().map_or(0, |path| path.losses));
 
@@ -132,12 +131,6 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             Fate::Stays(ends_at)
         }
     }
-}
-
-/// Whether the service may be holding this query. It does not answer in order.
-fn is_busy(system: &PathTable, query: &Transaction) -> bool {
-    let traffic = system.existing_traffic(query.key.ends.sgid);
-    traffic.is_some_and(|traffic| traffic.queries().in_flight() + traffic.probes().in_flight() != 0)
 }
 
 #[cfg(test)]

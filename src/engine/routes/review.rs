@@ -140,7 +140,10 @@ mod tests {
     fn a_silent_sa_fails_a_request_when_the_kernel_would() {
         for (timeout, kernels) in [(10, 88), (100, 176), (2000, 2244)] {
             let (at, answer) = ends_at(Rig::new(), timeout);
-            assert!(answer == Err(RouteError::Silent) && (kernels - timeout / 80 - 1..=kernels + 1).contains(&at), "{at}");
+            assert!(
+                answer == Err(RouteError::Silent) && (kernels - timeout / 80 - 1..=kernels + 1).contains(&at),
+                "{at}"
+            );
         }
     }
 

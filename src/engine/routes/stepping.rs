@@ -15,7 +15,7 @@ use crate::timeout::Timeout;
 
 /// The range of intervals for a few pending paths, and the longest for many.
 const BRISK_POLL: Duration = Duration::from_millis(1);
-pub(super) const SLOW_POLL: Duration = Duration::from_millis(10);
+pub const SLOW_POLL: Duration = Duration::from_millis(10);
 const BATCH_POLL: Duration = Duration::from_millis(50);
 /// How often every pending path is looked at, in case an announcement was lost.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);

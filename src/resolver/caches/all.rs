@@ -13,6 +13,7 @@ use super::counting::Counting;
 use super::freshness::Freshness;
 use super::hosts_file::HostsFile;
 use super::locations::Locations;
+use super::neighbours::Neighbours;
 use super::path_tables::{PathTables, TableFiles};
 
 pub struct Caches {
@@ -20,6 +21,7 @@ pub struct Caches {
     pub freshness: Freshness,
     pub locations: Locations,
     pub attachments: Attachments,
+    pub neighbours: Neighbours,
     pub hosts: HostsFile,
     rules: Rules,
     counting: Counting,
@@ -34,6 +36,7 @@ impl Caches {
             counting: Counting::new(settings.report_file.as_deref())?,
             locations: Locations::new(settings.ttl)?,
             attachments: Attachments::new(settings.ttl)?,
+            neighbours: Neighbours::new(settings.ttl)?,
             paths: PathTables::default(),
             hosts: HostsFile::new(&settings),
             settings,

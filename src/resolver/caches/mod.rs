@@ -7,6 +7,7 @@ mod freshness;
 mod hosts_file;
 mod locations;
 mod namespace;
+mod neighbours;
 mod path_tables;
 
 pub use all::Caches;

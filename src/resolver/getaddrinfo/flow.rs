@@ -14,7 +14,7 @@ use super::names;
 use super::request::{Name, Request, flag};
 use crate::caches::Caches;
 use crate::lookup_calls::LookupCalls;
-use crate::lookups::{Found, Source};
+use crate::lookups::{Found, Source, fallbacks_for};
 
 /// How long a finished answer is used before the tables are consulted again. Changes that only
 /// another process sees reach this one within that time.
@@ -141,6 +141,23 @@ impl Getaddrinfo {
         let progress = self.lookups.start(&request.target(&request.name_from_hints())?, Need::Connection);
         self.lookups.wait_until(clock::now() + timeout, || progress.outcome().is_some());
         Some(progress.outcome()?.as_ref().ok()?.record)
+    }
+
+    /// The path and the source address for a peer that answers no ARP, if the hosts file or ibacm knows its GID.
+    pub fn route_without_arp(self, request: &Request) -> Option<(CheckedPath, SockAddr)> {
+        let (caches, target) = (self.caches, request.target(&request.name_from_hints())?);
+        let Target { source, destination, .. } = target;
+        if caches.neighbours.is_cleared(&caches.freshness, &source, &destination)
+            || !fallbacks_for(caches, &target).exist()
+        {
+            return None;
+        }
+        caches.neighbours.unknown(&caches.freshness, &source, &destination)?;
+        let progress = self.lookups.start(&target, Need::Connection);
+        let has_answered_arp = || progress.located().is_some_and(|at| !at.location.is_by_gid());
+        self.lookups.wait_until(Moment::NEVER, || progress.outcome().is_some() || has_answered_arp());
+        let location = progress.located()?.location;
+        Some((progress.outcome()?.as_ref().ok()?.record, location.ip_source())).filter(|_| location.is_by_gid())
     }
 
     fn cached_routing(self, target: &Target, now: Moment) -> Routing {

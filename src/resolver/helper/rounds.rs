@@ -56,15 +56,18 @@ impl Rounds {
         if is_tick && !self.tick(work, began) {
             return None;
         }
-        if !work.state.is_idle() || work.state.routes.private_ids().fd().is_some_and(is_ready) {
+        if !work.state.is_idle()
+            || work.state.routes.private_ids().fd().into_iter().chain(work.state.arp.fds()).any(is_ready)
+        {
             advance(work);
         }
 
-        let State { routes, lookups, watch, duty, .. } = &mut *work.state;
-        let due_at = if lookups.can_start() { began } else { self.next_tick.min(routes.engine().due_at()) };
-        let wakes_at = duty.end_round(due_at, routes.engine().holds_any(), began);
-        let fds = duty.fd().into_iter().chain(watch.fds()).chain(routes.private_ids().fd()).chain(lookups.fds());
-        Some((fds.collect(), wakes_at))
+        let due_at = if work.state.lookups.has_work() { began } else { self.next_tick.min(work.state.due_at()) };
+        let holds_any = work.state.holds_any();
+        let State { routes, arp, lookups, watch, duty, .. } = &mut *work.state;
+        let wakes_at = duty.end_round(due_at, holds_any, began);
+        let private = routes.private_ids().fd().into_iter().chain(arp.fds());
+        Some((duty.fd().into_iter().chain(watch.fds()).chain(private).chain(lookups.fds()).collect(), wakes_at))
     }
 
     /// False if the thread has been idle for long enough.
@@ -76,6 +79,9 @@ impl Rounds {
             work.attach_tables();
         }
         work.ids().retry_turned_away();
+        if work.state.is_idle() {
+            work.state.arp.abandon(caches);
+        }
         if caches.freshness.take_used() || !work.state.is_idle() {
             self.last_used = now;
         }
@@ -86,9 +92,11 @@ impl Rounds {
 /// Whatever has come is taken before the route engine looks at the time.
 fn advance(work: &mut Work) {
     let caches = work.background.caches;
-    let State { routes, lookups, watch, files, duty, .. } = &mut *work.state;
+    work.state.arp.step(caches);
+    work.act();
+    let State { routes, arp, lookups, watch, files, duty, .. } = &mut *work.state;
     let (polled_at, events) = (clock::now(), routes.poll());
-    lookups.advance(&mut Tools { caches, routes, watch, files, namespace: duty.namespace }, events);
+    lookups.advance(&mut Tools { caches, routes, arp, watch, files, namespace: duty.namespace }, events);
     work.ids().collect_replies();
     work.act();
     work.state.routes.step(caches, polled_at);

@@ -7,18 +7,22 @@ use drivers::clock;
 use drivers::sys::descriptor::Descriptor;
 use drivers::sys::thread::Thread;
 use drivers::ucma::KernelId;
+use engine::arp::{ArpAdmission, ArpRequest};
 use engine::{Need, RouteError};
 use wire::{Moment, Target};
 
 use super::duty::Duty;
+use crate::arp_driver::ArpDriver;
 use crate::caches::{Caches, Namespace, TableFiles};
-use crate::ids::{Connection, HelperFitness, Ids, WaitingId, WaitingIds};
+use crate::ids::{AddressCall, Connection, HeldAddress, HeldAddresses, HelperFitness, Ids, WaitingId, WaitingIds};
 use crate::lookups::{Failure, Lookups, Progress};
 use crate::route_driver::{Client, Notice, Route, RouteDriver};
 use crate::watch::Watch;
 
 pub struct State {
     pub(super) routes: RouteDriver,
+    pub(super) arp: ArpDriver,
+    pub(super) addresses: HeldAddresses,
     pub(super) ids: WaitingIds,
     pub(super) lookups: Lookups,
     pub(super) watch: Watch,
@@ -40,12 +44,24 @@ impl State {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.routes.engine().is_idle() && self.lookups.is_empty() && !self.ids.needs_helper()
+        self.routes.engine().is_idle()
+            && self.arp.engine().is_idle()
+            && self.lookups.is_empty()
+            && !self.ids.needs_helper()
     }
 
     /// Whether anyone waits for the helper. An id that carries its own query does not.
     pub(super) fn is_relied_on(&self) -> bool {
-        self.routes.engine().holds_any() || !self.lookups.is_empty() || self.ids.needs_helper()
+        self.holds_any() || !self.lookups.is_empty() || self.ids.needs_helper()
+    }
+
+    pub(super) fn holds_any(&self) -> bool {
+        self.routes.engine().holds_any() || self.arp.engine().holds_any()
+    }
+
+    /// When either engine is next to be stepped.
+    pub(super) fn due_at(&self) -> Moment {
+        self.routes.engine().due_at().min(self.arp.engine().due_at())
     }
 }
 
@@ -57,9 +73,18 @@ pub struct Helper {
 
 impl Helper {
     pub fn new() -> Self {
-        let (ids, lookups, watch, files, duty) = Default::default();
+        let (addresses, ids, lookups, watch, files, duty) = Default::default();
         Self {
-            state: Mutex::new(State { routes: RouteDriver::new(), ids, lookups, watch, files, duty }),
+            state: Mutex::new(State {
+                routes: RouteDriver::new(),
+                arp: ArpDriver::new(),
+                addresses,
+                ids,
+                lookups,
+                watch,
+                files,
+                duty,
+            }),
             progress: Condvar::new(),
         }
     }
@@ -139,6 +164,33 @@ impl Work {
         self.act();
     }
 
+    pub fn addresses(&mut self) -> (&mut HeldAddresses, &mut ArpDriver) {
+        let State { addresses, arp, .. } = &mut *self.state;
+        (addresses, arp)
+    }
+
+    /// A helper must be on duty. Call [`Work::act`] afterwards.
+    pub fn start_address(&mut self, call: AddressCall, request: ArpRequest) -> ArpAdmission {
+        if self.state.duty.namespace != Namespace::current() {
+            return ArpAdmission::Go;
+        }
+        // It has yet to poll the descriptors that this opens.
+        if self.state.arp.fds().next().is_none() {
+            self.wake_helper();
+        }
+        let State { addresses, arp, routes, duty, .. } = &mut *self.state;
+        addresses
+            .start(arp, self.background.caches, (call, request), || duty.fitness.serves_caller(routes.private_ids()))
+    }
+
+    pub fn take_back_address(&mut self, id: HeldAddress, kernel: KernelId) {
+        let State { addresses, arp, routes, duty, .. } = &mut *self.state;
+        addresses
+            .take_back(arp, self.background.caches, (id, kernel), || duty.fitness.serves_caller(routes.private_ids()));
+        self.wake_helper();
+        self.act();
+    }
+
     /// A helper must be on duty.
     pub fn start_lookup(&mut self, target: &Target, need: Need) -> Arc<Progress> {
         if self.state.duty.namespace != Namespace::current() {
@@ -163,7 +215,7 @@ impl Work {
         }
     }
 
-    /// Does what the route engine has decided, and hands each answer to the id or lookup that it is for.
+    /// Does what the engines have decided, and hands each answer to the id or lookup that it is for.
     pub fn act(&mut self) {
         let mut has_answered = false;
         while let Some(notice) = self.state.routes.next_notice(self.background.caches) {
@@ -178,7 +230,13 @@ impl Work {
         if has_answered {
             self.background.notify_waiters();
         }
-        let due_at = self.state.routes.engine().due_at();
+        while let Some((client, timeout)) = self.state.arp.next_release(self.background.caches) {
+            match client {
+                Client::Id(handle) => self.state.addresses.release(handle, timeout),
+                Client::Lookup(id) => self.state.lookups.release(id, timeout),
+            }
+        }
+        let due_at = if self.state.lookups.has_work() { Moment::PAST } else { self.state.due_at() };
         self.state.duty.wake_by(due_at);
     }
 
@@ -186,6 +244,7 @@ impl Work {
     pub(super) fn relieve_helper(&mut self) -> Option<Descriptor> {
         self.background.caches.freshness.set_watched_until(Moment::PAST);
         let wakeup = self.state.duty.relieve();
+        self.state.arp.abandon(self.background.caches);
         self.act();
         for client in self.state.routes.abandon(self.background.caches) {
             if let Client::Id(handle) = client {

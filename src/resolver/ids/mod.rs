@@ -1,5 +1,6 @@
-//! The application's ids whose route event is on its way.
+//! The application's ids whose address or route event is on its way.
 
+mod addresses;
 mod connection;
 mod ending;
 mod leaving;
@@ -7,6 +8,7 @@ mod note;
 mod starting;
 mod waiting;
 
+pub use addresses::{AddressCall, HeldAddress, HeldAddresses};
 pub use connection::Connection;
 pub use note::{IdNote, IdState};
 pub use starting::HelperFitness;

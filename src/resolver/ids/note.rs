@@ -27,6 +27,10 @@ impl IdState {
     pub const WAS_HELD: u8 = 8;
     /// It is synchronous, and the last error that it had was a twin's.
     pub const KEEPS_POSTED: u8 = 16;
+    /// It has begun to resolve an address or to listen, so the kernel would refuse it another address.
+    pub const PAST_BINDING: u8 = 32;
+    /// It has waited for a turn at ARP, and its address event has not been fetched.
+    pub const HELD_FOR_ARP: u8 = 64;
 
     #[inline(always)]
     pub fn is(self, flags: u8) -> bool {

@@ -3,6 +3,7 @@
 use std::io;
 
 use drivers::clock;
+use drivers::private_ids::PrivateIds;
 use drivers::sys::descriptor::FileId;
 use drivers::ucma::KernelId;
 use engine::held_id::Ending;
@@ -22,6 +23,16 @@ pub enum HelperFitness {
     Fit,
     /// The process has changed its credentials, so the kernel lets the helper use none of the caller's ids.
     Outdated,
+}
+
+impl HelperFitness {
+    /// If the calling thread may use both an id and the helper's channel, so may the helper.
+    pub fn serves_caller(&mut self, helpers: &PrivateIds) -> bool {
+        if *self == Self::Fit && !helpers.channel_is_usable() {
+            *self = Self::Outdated;
+        }
+        *self == Self::Fit
+    }
 }
 
 impl Ids<'_> {
@@ -119,7 +130,6 @@ impl Ids<'_> {
         }
     }
 
-    /// If this thread may use both the id and the helper's channel, so may the helper.
     fn admit(
         &mut self,
         evidence: &Evidence,
@@ -132,12 +142,7 @@ impl Ids<'_> {
             evidence,
             Client::Id(id.kernel.handle),
             id.route,
-            |private_ids| {
-                if !is_proven && *helper == HelperFitness::Fit && !private_ids.channel_is_usable() {
-                    *helper = HelperFitness::Outdated;
-                }
-                (is_proven || *helper == HelperFitness::Fit) && id.kernel.lacks_route()
-            },
+            |private_ids| (is_proven || helper.serves_caller(private_ids)) && id.kernel.lacks_route(),
             now,
         )
     }

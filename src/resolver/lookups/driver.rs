@@ -12,11 +12,14 @@ use drivers::{clock, rtnetlink};
 use engine::addresses::{
     self, AddressAction, AddressEngine, AddressError, AddressEvent, Fallbacks, Finder, Location, LookupId,
 };
+use engine::arp::{ArpAdmission, ArpRequest};
 use engine::{Admission, Caller, Need, RouteError, RouteRequest, Timeout, Usable};
+use tables::counters::Counter;
 use wire::{Endpoints, PathKey, Target, acm, cm_event};
 
 use super::failure::Failure;
 use super::progress::{Found, Progress};
+use crate::arp_driver::ArpDriver;
 use crate::caches::{Caches, Namespace, TableFiles};
 use crate::route_driver::{Client, Route, RouteDriver};
 use crate::watch::Watch;
@@ -27,6 +30,7 @@ const ROUTE_TIMEOUT: Timeout = Timeout(Duration::from_secs(4));
 pub struct Tools<'a> {
     pub caches: &'a Caches,
     pub routes: &'a mut RouteDriver,
+    pub arp: &'a mut ArpDriver,
     pub watch: &'a mut Watch,
     pub files: &'a mut TableFiles,
     /// The helper's.
@@ -63,11 +67,7 @@ impl Lookups {
         if let Some(progress) = self.by_name.get(&name_of(target, need)) {
             return progress.clone();
         }
-        let fallbacks = target.destination.ip().map_or_else(Fallbacks::default, |ip| Fallbacks {
-            listed: caches.hosts.current().and_then(|hosts| hosts.gid_of_address(ip)),
-            ibacm: ibacm::is_offered(),
-        });
-        let Some(id) = self.engine.request(*target, fallbacks) else {
+        let Some(id) = self.engine.request(*target, fallbacks_for(caches, target)) else {
             return Progress::failed(Failure::Unavailable("too many lookups are queued"));
         };
         let progress = Arc::<Progress>::default();
@@ -80,8 +80,8 @@ impl Lookups {
         self.all.is_empty()
     }
 
-    pub fn can_start(&self) -> bool {
-        self.engine.can_start()
+    pub fn has_work(&self) -> bool {
+        self.engine.has_work()
     }
 
     pub fn fds(&self) -> impl Iterator<Item = RawFd> {
@@ -109,6 +109,10 @@ impl Lookups {
 
     pub fn answer(&mut self, id: LookupId, answer: Result<Usable, RouteError>) {
         self.end(id, answer.map(Found::from).map_err(Failure::from));
+    }
+
+    pub fn release(&mut self, id: LookupId, timeout: Duration) {
+        self.engine.report(id, AddressEvent::Turn(timeout), clock::now());
     }
 
     pub fn abandon(&mut self) {
@@ -161,6 +165,9 @@ impl Lookups {
     fn carry_out(&mut self, tools: &mut Tools, id: LookupId, action: AddressAction) -> Option<AddressEvent> {
         let lookup = self.all.get(&id)?.clone();
         match action {
+            AddressAction::AwaitTurn { timeout, has_fallback } => {
+                return await_turn(tools, id, &lookup.target, timeout, has_fallback);
+            }
             AddressAction::AskKernel(timeout) => return self.ask_kernel(tools, id, &lookup.target, timeout),
             AddressAction::FindLocalEnd => {
                 return Some(AddressEvent::LocalEnd(local_end(tools.routes, &lookup.target).ok()));
@@ -207,6 +214,32 @@ impl Lookups {
         }
         None
     }
+}
+
+pub fn fallbacks_for(caches: &Caches, target: &Target) -> Fallbacks {
+    target.destination.ip().map_or_else(Fallbacks::default, |ip| Fallbacks {
+        listed: caches.hosts.current().and_then(|hosts| hosts.gid_of_address(ip)),
+        ibacm: ibacm::is_offered(),
+    })
+}
+
+/// `None` if the lookup is held until the ARP engine releases it.
+fn await_turn(
+    tools: &mut Tools,
+    id: LookupId,
+    target: &Target,
+    timeout: Timeout,
+    has_fallback: bool,
+) -> Option<AddressEvent> {
+    let caches = tools.caches;
+    let Some(neighbour) = caches.neighbours.unknown(&caches.freshness, &target.source, &target.destination) else {
+        return Some(AddressEvent::Turn(timeout.0));
+    };
+    caches.attach_tables(tools.files);
+    caches.count(Counter::NeighbourMisses);
+    let request = ArpRequest { neighbour, timeout, since: clock::now(), has_fallback };
+    let admission = tools.arp.request(caches, (Client::Lookup(id), *target), request, || true);
+    (admission == ArpAdmission::Go).then_some(AddressEvent::Turn(timeout.0))
 }
 
 /// Caches the location, and asks the route engine for its path. Returns the lookup's outcome if it has one already.

@@ -4,6 +4,6 @@ mod driver;
 mod failure;
 mod progress;
 
-pub use driver::{Lookups, Tools};
+pub use driver::{Lookups, Tools, fallbacks_for};
 pub use failure::Failure;
 pub use progress::{Found, Progress, Source};

@@ -1,0 +1,32 @@
+//! When the kernel may ask for a neighbour that it does not know, by ARP or by IPv6's neighbour discovery.
+//!
+//! A peer needs a path from the SA in order to answer, and its IPoIB resends that query every 100 ms. So a job that
+//! asks for all of its neighbours at once floods the SA just as its routes would. Here they take turns.
+//!
+//! The engine never answers a request. It only holds it, and then *releases* it to the kernel, which resolves the
+//! address or fails as it would have at the start.
+//!
+//! | File | Decides |
+//! |---|---|
+//! | `turns` | Whether a request is held, and which neighbour is solicited next |
+//! | `answers` | What a neighbour's answer, or its silence, says of the SA |
+//! | `sa_test` | When the SA is asked something, to tell a dead peer from a slow SA |
+//! | `pause` | How long to wait between turns, where even one at a time is too many |
+//! | `release` | When a request that got no answer goes to the kernel, and with which timeout |
+//! | `stepping` | When the engine next needs to run |
+//!
+//! `interface` and `state` hold the types that those work on.
+
+mod answers;
+mod interface;
+mod pause;
+mod release;
+#[cfg(test)]
+mod rig;
+mod sa_test;
+mod state;
+mod stepping;
+mod turns;
+
+pub use interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour};
+pub use state::ArpEngine;

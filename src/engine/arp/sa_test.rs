@@ -1,0 +1,181 @@
+//! When the SA is asked something, to tell a dead peer from a slow SA.
+//!
+//! The SA answers in order. So once it has answered a query that we sent after a turn began, a peer that is still silent
+//! is not waiting in its queue. The query is for the path from our port to itself.
+
+use std::time::Duration;
+
+use tables::{Claim, PortTraffic, SaTiming, hash};
+use wire::{Endpoints, Moment};
+
+use super::answers::{IPOIB_TIMEOUT, take_sample};
+use super::interface::{ArpAction, Link};
+use super::pause::{IPOIB_RESEND, Sample};
+use super::state::{ArpEngine, SaTest};
+use crate::judge::Evidence;
+use crate::routes::{Outcome, RESERVATION, TransactionId};
+use crate::timeout::Timeout;
+use crate::window::{PROMPT_REPLY, Window};
+
+impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
+    /// Takes what became of a test. One that is lost or cannot be sent keeps its slot, and the next follows in time.
+    pub fn report(&mut self, evidence: &Evidence, id: TransactionId, outcome: Outcome, now: Moment) {
+        let Some(test) = self.tests.iter_mut().find(|test| test.id == id) else { return };
+        match outcome {
+            Outcome::Left => test.left_at = now,
+            Outcome::Path(..) | Outcome::NoPath => {
+                let SaTest { port, began, left_at, window: size, .. } = *test;
+                let (window, took) = (evidence.arp_window(port, now), self.time_since(left_at, now));
+                let in_flight = window.traffic.queries().in_flight();
+                take_sample(evidence, window, Sample { took, in_flight: size, is_test: true }, now);
+                // While the SA takes longer than IPoIB waits, no peer can answer. If it always has, that is as bad as silence.
+                let (least, longest) = (window.traffic.timing(now).least, IPOIB_TIMEOUT.longest_silence(window.tick));
+                if took < longest || !least.is_zero() && least < longest {
+                    window.on_reply(if took < longest { began } else { Moment::PAST }, in_flight != 0, now);
+                }
+                self.in_doubt.retain(|link| link.port != port);
+                self.cancel_tests(evidence, |test| test.port == port, now);
+            }
+            Outcome::Confirmed | Outcome::Lost | Outcome::Abandoned | Outcome::NotSent(_) => {}
+        }
+    }
+
+    /// Tests the SA of each port that has an overdue turn, or is in doubt. Returns when to look again.
+    pub(super) fn test_sas(&mut self, evidence: &Evidence, polled_at: Moment, now: Moment) -> Moment {
+        let (mut next, mut links) = (Moment::NEVER, std::mem::take(&mut self.in_doubt));
+        links.retain(|link| self.is_test_of_use(evidence, link, now));
+        for turn in self.turns.values() {
+            let window = evidence.arp_window(turn.neighbour.link.port, now);
+            let (timing, link) = (window.traffic.timing(now), turn.neighbour.link);
+            // In a crowd, tests at the first sign of a queue would be what makes it grow.
+            let patience = if timing.pause.is_zero() { PROMPT_REPLY } else { 2 * IPOIB_RESEND };
+            let overdue_at = turn.began + (2 * timing.recent).max(patience.min(self.shortest.0 / 10));
+            if polled_at < overdue_at {
+                next = next.min(overdue_at);
+            } else if timing.last_answered <= turn.began
+                && !links.contains(&link)
+                && self.is_test_of_use(evidence, &link, now)
+            {
+                links.push(link);
+            }
+        }
+        // A test that nothing calls for any more is kept for a while, since its reply says how busy the SA is.
+        let is_stale = |test: &SaTest| {
+            let longest = evidence.arp_window(test.port, now).traffic.timing(now).recent * 4 + IPOIB_TIMEOUT.0 / 4;
+            links.iter().all(|link| link.port != test.port) && now.since(test.began) > longest
+        };
+        self.cancel_tests(evidence, is_stale, now);
+        links.into_iter().fold(next, |next, link| next.min(self.test_sa(evidence, link, now)))
+    }
+
+    /// Only if someone waits for a turn or has a fallback. A service would answer it from its table, so if that is busy, the peer's is
+    /// taken to be too.
+    fn is_test_of_use(&self, evidence: &Evidence, link: &Link, now: Moment) -> bool {
+        let slots = evidence.arp_window(link.port, now).traffic.queries();
+        let is_awaited =
+            self.queues.contains_key(&link.port) || slots.is_reserved_for_another(self.process, now, RESERVATION);
+        let has_fallback =
+            || self.wanted.values().flat_map(|wanted| wanted.waiters.values()).any(|request| request.has_fallback);
+        (is_awaited || has_fallback()) && !evidence.is_service_busy(link.port, now)
+    }
+
+    /// Sends a test if it is time for one. Returns when the next would be due.
+    fn test_sa(&mut self, evidence: &Evidence, link: Link, now: Moment) -> Moment {
+        let window = evidence.arp_window(link.port, now);
+        let (slots, ours) = (window.traffic.probes(), self.tests.iter().filter(|test| test.port == link.port));
+        let (tries, last) = (ours.clone().count(), ours.clone().map(|test| test.began).max());
+        let due_at = last.map_or(now, |last| last + self.test_interval(window, tries, now));
+        // Another process's test will do for us too.
+        if now < due_at || tries == 0 && slots.in_flight() != 0 {
+            return if tries == 0 { Moment::NEVER } else { due_at };
+        }
+        // If the SA is merely slow, the oldest will be answered first.
+        if tries >= Timeout::TRIES as usize {
+            self.cancel_tests(evidence, |test| test.port == link.port && Some(test.began) == last, now);
+        }
+        self.count += 1;
+        let question = hash(&[self.process, self.count]);
+        if let Claim::Granted { lease, .. } = slots.claim(question, PortTraffic::PROBE_SLOTS, now) {
+            let (id, port) = (TransactionId(self.count), link.port);
+            window.on_send(now);
+            self.tests.push(SaTest {
+                id,
+                port,
+                began: now,
+                left_at: now,
+                lease: Some(lease),
+                window: window.size(now),
+            });
+            self.actions.push_back(ArpAction::TestSa(id, Endpoints { sgid: port, dgid: port, pkey: link.pkey }));
+        }
+        now + self.test_interval(window, tries + 1, now)
+    }
+
+    /// As often as the kernel would resend, or sooner at first where the SA is known to be quick.
+    fn test_interval(&self, window: Window, tries: usize, now: Moment) -> Duration {
+        let SaTiming { recent, pause, .. } = window.traffic.timing(now);
+        let kernels = self.shortest.min(Timeout::USUAL).resend_interval(window.tick);
+        match (recent.is_zero(), pause.is_zero()) {
+            (true, _) => kernels,
+            (false, true) => kernels.min(PROMPT_REPLY * (1 << tries.saturating_sub(1))).max(2 * recent),
+            (false, false) => (2 * kernels).max(2 * recent),
+        }
+    }
+
+    pub(super) fn cancel_tests(&mut self, evidence: &Evidence, is_unwanted: impl Fn(&SaTest) -> bool, now: Moment) {
+        for test in self.tests.extract_if(.., |test| is_unwanted(test)) {
+            if let Some(lease) = test.lease {
+                evidence.arp_window(test.port, now).traffic.probes().release(lease);
+            }
+            self.actions.push_back(ArpAction::Cancel(test.id));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::arp::rig::Rig;
+    use crate::fixtures::{START, gid};
+
+    #[test]
+    fn a_silent_sa_is_tested_at_the_kernels_pace_and_a_quick_one_sooner() {
+        let times = |mut rig: Rig| {
+            rig.ask_all(10..20);
+            rig.run_to(600);
+            rig.test_times()
+        };
+        assert_eq!(times(Rig::new()), [10, 214, 418]);
+        assert_eq!(times(Rig::new().warmed(1, 1)), [10, 20, 40, 80, 160, 320, 524]);
+    }
+
+    #[test]
+    fn a_lone_request_costs_no_test_unless_it_has_a_fallback() {
+        for (has_fallback, tests) in [(false, 0), (true, 1)] {
+            let mut rig = Rig { has_fallback, ..Rig::new() };
+            rig.ask(10);
+            rig.run_to(100);
+            assert_eq!(rig.tests.len(), tests);
+        }
+    }
+
+    #[test]
+    fn the_first_window_waits_for_the_tests_result() {
+        let mut rig = Rig::new();
+        rig.ask_all(10..20);
+        rig.run_to(300);
+        rig.answer(10);
+        assert_eq!(rig.solicited.len(), 1);
+        rig.run_to(310);
+        rig.answer_test(0);
+        assert_eq!((rig.solicited.len(), rig.cancelled), (4, 2));
+    }
+
+    #[test]
+    fn a_busy_service_is_not_asked() {
+        let mut rig = Rig::with_service();
+        rig.host.system().traffic(gid(1), START).queries().claim(1, 1, START);
+        rig.ask_all(10..20);
+        rig.run_to(500);
+        assert_eq!(rig.tests, []);
+    }
+}

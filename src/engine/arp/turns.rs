@@ -1,0 +1,234 @@
+//! Whether a request is held, and which neighbour is solicited next.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tables::{Claim, Lease, hash};
+use wire::{Gid, Moment};
+
+use super::answers::is_prompt;
+use super::interface::{ArpAction, ArpAdmission, ArpRequest, Neighbour};
+use super::pause;
+use super::state::{ArpEngine, Turn, Wanted, id_of};
+use crate::judge::Evidence;
+use crate::routes::RESERVATION;
+
+/// A process none of whose requests has ended for this long reserves the next turn. Until then it leaves the turns to
+/// whoever frees one, who needs no time to notice. The processes of a job mostly want the same neighbours.
+const STARVED: Duration = Duration::from_millis(100);
+/// A window of up to this size has not shown that the SA has room, so it waits for the result of a test.
+const UNPROVEN_WINDOW: usize = 2;
+
+impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
+    /// `can_release` says whether the driver could hand the request to the kernel later. It is called only if it matters.
+    pub fn request(
+        &mut self,
+        evidence: &Evidence,
+        (who, how): (W, H),
+        request: ArpRequest,
+        can_release: impl FnOnce() -> bool,
+        now: Moment,
+    ) -> ArpAdmission {
+        let ArpRequest { neighbour, timeout, since, .. } = request;
+        let (id, port) = (id_of(&neighbour), neighbour.link.port);
+        let window = evidence.arp_window(port, now);
+        window.forget_if_idle(now);
+        self.shortest = if self.is_idle() { timeout } else { self.shortest.min(timeout) };
+        self.step_by(now + self.poll_interval());
+        if is_prompt(window, now) && !self.queues.contains_key(&port) {
+            match window.traffic.queries().claim(question(&neighbour), self.room(evidence, port, now), now) {
+                Claim::Granted { lease, in_flight } => {
+                    self.begin_turn(evidence, neighbour, (lease, in_flight), now);
+                    return ArpAdmission::Go;
+                }
+                // The kernel sends nothing more for a neighbour that it is asking for.
+                Claim::AlreadyAsked => return ArpAdmission::Go,
+                Claim::WindowFull => {}
+            }
+        }
+        // All held requests may be released at once, when the process has no memory left to give.
+        if !can_release() || self.actions.try_reserve(2 * self.held.len()).is_err() {
+            return ArpAdmission::Go;
+        }
+        self.count += 1;
+        let wanted = self.wanted.entry(id).or_insert_with(|| {
+            let is_solicited = self.turns.contains_key(&id);
+            if !is_solicited {
+                self.queues.entry(port).or_default().insert(self.count, id);
+            }
+            Wanted { neighbour, how, waiters: BTreeMap::new(), place: self.count, is_solicited }
+        });
+        wanted.waiters.insert(who, request);
+        self.held.insert(who, id);
+        self.next_review = self.next_review.min(since + timeout.0);
+        self.dispatch(evidence, now);
+        ArpAdmission::Held
+    }
+
+    /// Begins as many turns as the windows have room for.
+    pub(super) fn dispatch(&mut self, evidence: &Evidence, now: Moment) {
+        for port in self.queues.keys().copied().collect::<Vec<_>>() {
+            while self.begin_next(evidence, port, now) {}
+        }
+    }
+
+    /// How many turns the port may have now.
+    fn room(&self, evidence: &Evidence, port: Gid, now: Moment) -> usize {
+        let window = evidence.arp_window(port, now);
+        let is_reserved = |slots: tables::Slots| slots.is_reserved_for_another(self.process, now, RESERVATION);
+        let awaits_test = window.size(now) <= UNPROVEN_WINDOW && window.traffic.probes().in_flight() != 0;
+        if awaits_test || now < pause::ends_at(evidence, port, now) {
+            return 0;
+        }
+        // Paths that ids wait for go first. One turn goes on beside them, so that no address waits behind a whole job.
+        let do_paths_wait = evidence.own.existing_traffic(port).is_some_and(|paths| {
+            let silence = paths.timing(now).silent_since.map_or(Duration::ZERO, |since| now.since(since));
+            let is_held_up =
+                paths.queries().in_flight() != 0 && silence > 2 * pause::bearable(window.traffic.timing(now).least);
+            is_held_up || is_reserved(paths.queries())
+        });
+        let size = if do_paths_wait { 1 } else { window.size(now) };
+        size - usize::from(is_reserved(window.traffic.queries()))
+    }
+
+    /// The newest neighbour takes turns with the oldest, as paths do. False if none could begin.
+    fn begin_next(&mut self, evidence: &Evidence, port: Gid, now: Moment) -> bool {
+        let Some(queue) = self.queues.get(&port) else { return false };
+        let (window, room) = (evidence.arp_window(port, now), self.room(evidence, port, now));
+        let (slots, mut untried) = (window.traffic.queries(), queue.values());
+        while let Some(id) = if self.takes_newest { untried.next_back() } else { untried.next() } {
+            let Some(wanted) = self.wanted.get_mut(id) else { continue };
+            let Wanted { neighbour, how, place, .. } = *wanted;
+            let claim = slots.claim(question(&neighbour), room, now);
+            wanted.is_solicited |= !matches!(claim, Claim::WindowFull);
+            match claim {
+                Claim::AlreadyAsked if is_prompt(window, now) => {
+                    self.release_unanswered(evidence, &id_of(&neighbour), now);
+                    return true;
+                }
+                Claim::AlreadyAsked => {}
+                Claim::WindowFull => {
+                    // A process that needs one neighbour goes before one that needs many, but takes no turn that is free.
+                    let goes_first = self.wanted.len() == 1 && slots.in_flight() >= window.size(now);
+                    let is_next = now.since(self.progressed_at) > STARVED && !slots.is_reserved_for_another(self.process, now, RESERVATION);
+                    if goes_first || is_next {
+                        slots.reserve(self.process, now);
+                    }
+                    return false;
+                }
+                Claim::Granted { lease, in_flight } => {
+                    self.takes_newest = !self.takes_newest;
+                    self.leave_queue(port, place);
+                    // A caller's own id is the cheaper way to ask, but its timeout then runs.
+                    if is_prompt(window, now) {
+                        self.release_unanswered(evidence, &id_of(&neighbour), now);
+                    } else {
+                        self.actions.push_back(ArpAction::Solicit(neighbour, how));
+                    }
+                    self.begin_turn(evidence, neighbour, (lease, in_flight), now);
+                    return true;
+                }
+            }
+        }
+        slots.end_reservation(self.process);
+        false
+    }
+
+    fn begin_turn(&mut self, evidence: &Evidence, neighbour: Neighbour, slot: (Lease, usize), now: Moment) {
+        // An earlier turn for it is still here only if its lease has lapsed.
+        self.end_turn(evidence, &id_of(&neighbour), now);
+        let window = evidence.arp_window(neighbour.link.port, now);
+        window.traffic.queries().end_reservation(self.process);
+        window.on_send(now);
+        self.turns.insert(id_of(&neighbour), Turn { neighbour, began: now, lease: Some(slot.0), in_flight: slot.1 });
+    }
+}
+
+/// What a turn's slot is claimed for.
+fn question(neighbour: &Neighbour) -> u64 {
+    let bits = match neighbour.ip {
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    hash(&[(bits >> 64) as u64, bits as u64, neighbour.link.index.into()])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arp::rig::{Rig, neighbour};
+    use crate::fixtures::{START, gid};
+    use crate::timeout::Timeout;
+
+    #[test]
+    fn the_window_starts_at_one_and_the_newest_takes_turns_with_the_oldest() {
+        let mut rig = Rig::new();
+        rig.ask_all(10..20);
+        assert_eq!(rig.solicited, [10]);
+        rig.run_to(9);
+        rig.engine.learn(&rig.host.evidence(), neighbour(10).ip, rig.now);
+        rig.window().traffic.change_timing(rig.now, |timing| timing.recent *= 3);
+        rig.step();
+        assert_eq!((&rig.solicited[..], &rig.released[..]), (&[10, 19, 11][..], &[(9, 10, 2000)][..]));
+    }
+
+    #[test]
+    fn a_users_processes_ask_for_a_neighbour_once() {
+        let mut first = Rig::new().warmed(4, 30);
+        let mut second = first.sibling();
+        first.ask(10);
+        second.ask_all([10, 11]);
+        second.answer(10);
+        assert_eq!((first.solicited, second.solicited, second.released), (vec![10], vec![11], vec![(0, 10, 2000)]));
+    }
+
+    #[test]
+    fn while_answers_are_prompt_callers_go_at_once_as_far_as_the_window_has_room() {
+        let mut rig = Rig::new().warmed(2, 1);
+        assert_eq!([10, 11, 10, 12].map(|peer| rig.ask(peer) == ArpAdmission::Go), [true, true, true, false]);
+        rig.answer(10);
+        assert_eq!((rig.solicited, rig.released), (vec![], vec![(0, 12, 2000)]));
+    }
+
+    #[test]
+    fn a_caller_that_could_not_be_released_goes_at_once() {
+        let mut rig = Rig::new();
+        let request = ArpRequest { neighbour: neighbour(9), timeout: Timeout::USUAL, since: START, has_fallback: false };
+        assert_eq!(rig.engine.request(&rig.host.evidence(), (9, 9), request, || false, START), ArpAdmission::Go);
+        assert!(rig.engine.is_idle());
+    }
+
+    #[test]
+    fn while_paths_wait_for_their_window_only_one_turn_goes_beside_them() {
+        let mut rig = Rig::new().warmed(8, 30);
+        rig.host.own.traffic(gid(1), START).queries().reserve(7, START);
+        rig.ask_all(10..20);
+        assert_eq!(rig.solicited.len(), 1);
+        rig.run_to(45);
+        assert_eq!(rig.solicited.len(), 8);
+    }
+
+    #[test]
+    fn a_lone_request_gets_the_next_turn_of_another_processs_job() {
+        let mut job = Rig::new().warmed(1, 30);
+        let mut lone = job.sibling();
+        job.ask_all(10..50);
+        lone.ask(9);
+        job.engine.skip(&job.host.evidence(), &neighbour(10), START);
+        job.act();
+        lone.run_to(3);
+        assert_eq!((job.solicited, lone.solicited), (vec![10], vec![9]));
+    }
+
+    #[test]
+    fn a_withdrawn_request_takes_no_turn_and_an_abandoned_one_is_released() {
+        let mut rig = Rig::new();
+        rig.ask_all(10..13);
+        rig.engine.withdraw(12);
+        rig.engine.abandon(&rig.host.evidence(), START);
+        rig.act();
+        assert_eq!((&rig.released[..], rig.engine.is_idle()), (&[(0, 10, 2000), (0, 11, 2000)][..], true));
+        assert_eq!(rig.window().traffic.queries().in_flight(), 0);
+    }
+}

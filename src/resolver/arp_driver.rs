@@ -1,0 +1,130 @@
+//! Carries out the ARP engine's actions, and tells it which neighbours the kernel has learned.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use drivers::clock;
+use drivers::network_state::{NeighbourState, NetworkState};
+use drivers::private_ids::PrivateIds;
+use drivers::rtnetlink::Monitor;
+use engine::Timeout;
+use engine::addresses::NetworkChange;
+use engine::arp::{ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
+use tables::counters::Counter;
+use wire::Target;
+
+use crate::caches::Caches;
+use crate::route_driver::{Client, process_tag};
+
+pub struct ArpDriver {
+    engine: ArpEngine<Client, Target>,
+    /// Both are open only while neighbours are being asked for.
+    monitor: Option<Monitor>,
+    private_ids: PrivateIds,
+}
+
+impl ArpDriver {
+    pub fn new() -> Self {
+        Self { engine: ArpEngine::new(process_tag()), monitor: None, private_ids: PrivateIds::default() }
+    }
+
+    pub fn engine(&self) -> &ArpEngine<Client, Target> {
+        &self.engine
+    }
+
+    pub fn fds(&self) -> impl Iterator<Item = RawFd> {
+        self.monitor.as_ref().map(Monitor::fd).into_iter().chain(self.private_ids.fd())
+    }
+
+    /// The calling thread must be in the helper's namespace.
+    pub fn request(
+        &mut self,
+        caches: &Caches,
+        (client, target): (Client, Target),
+        request: ArpRequest,
+        can_release: impl FnOnce() -> bool,
+    ) -> ArpAdmission {
+        if self.monitor.is_none() {
+            self.monitor = Monitor::open().ok();
+            self.private_ids.open_channel();
+        }
+        let is_watched = self.monitor.as_mut().is_some_and(|monitor| monitor.watch(request.neighbour.ip).is_ok());
+        let Some(evidence) = caches.evidence().filter(|_| is_watched) else { return ArpAdmission::Go };
+        self.engine.request(&evidence, (client, target), request, can_release, clock::now())
+    }
+
+    pub fn withdraw(&mut self, client: Client) {
+        self.engine.withdraw(client);
+    }
+
+    /// Takes what has come, and then lets the engine look at the time.
+    pub fn step(&mut self, caches: &Caches) {
+        let (Some(evidence), Some(monitor), polled_at) = (caches.evidence(), &self.monitor, clock::now()) else {
+            return;
+        };
+        let mut may_have_missed = false;
+        let drained = monitor.drain(|change| match change {
+            NetworkChange::Neighbour(ip, Some(_)) => self.engine.learn(&evidence, ip, clock::now()),
+            NetworkChange::Anything => may_have_missed = true,
+            NetworkChange::Neighbour(_, None) | NetworkChange::Prefix(..) => {}
+        });
+        if drained.is_err() {
+            return self.abandon(caches);
+        }
+        if may_have_missed {
+            let is_known = |neighbour: &Neighbour| state_of(neighbour) == Some(NeighbourState::Known);
+            for neighbour in self.engine.solicited().filter(is_known).collect::<Vec<_>>() {
+                self.engine.learn(&evidence, neighbour.ip, clock::now());
+            }
+        }
+        let _ = self.private_ids.poll();
+        self.report_tests(caches);
+        self.engine.step(&evidence, polled_at, clock::now());
+    }
+
+    /// Does what the engine has decided, until a client is to go to the kernel with this timeout.
+    pub fn next_release(&mut self, caches: &Caches) -> Option<(Client, Duration)> {
+        loop {
+            match self.engine.next_action()? {
+                ArpAction::Release(client, timeout) => return Some((client, timeout)),
+                ArpAction::Solicit(neighbour, target) => {
+                    if let (None, Some(evidence)) = (self.solicit(&neighbour, &target), caches.evidence()) {
+                        self.engine.skip(&evidence, &neighbour, clock::now());
+                    }
+                }
+                ArpAction::TestSa(test, ends) => {
+                    caches.count(Counter::SaQueries);
+                    self.private_ids.ask(test, ends, &Target::of_gids(ends));
+                }
+                ArpAction::Cancel(test) => self.private_ids.cancel(test),
+            }
+        }
+    }
+
+    /// Releases every request, and closes the descriptors.
+    pub fn abandon(&mut self, caches: &Caches) {
+        if let Some(evidence) = caches.evidence() {
+            self.engine.abandon(&evidence, clock::now());
+        }
+        (self.monitor, self.private_ids) = Default::default();
+    }
+
+    /// `None` if nothing was sent. The kernel goes on asking after the id has gone.
+    fn solicit(&self, neighbour: &Neighbour, target: &Target) -> Option<()> {
+        state_of(neighbour).filter(|&state| state == NeighbourState::Unknown)?;
+        self.private_ids.resolve_address(target, target.space, Timeout::USUAL.0).ok()?.destroy();
+        Some(())
+    }
+
+    fn report_tests(&mut self, caches: &Caches) {
+        for (test, outcome) in self.private_ids.take_outcomes() {
+            if let Some(evidence) = caches.evidence() {
+                self.engine.report(&evidence, test, outcome, clock::now());
+            }
+        }
+    }
+}
+
+fn state_of(neighbour: &Neighbour) -> Option<NeighbourState> {
+    NetworkState::open().and_then(|mut network| network.neighbour(neighbour)).ok()
+}

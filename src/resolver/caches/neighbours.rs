@@ -1,0 +1,157 @@
+//! Which addresses need no turn at ARP: the kernel knows their neighbour, or they are not on IPoIB.
+//!
+//! Asking the kernel costs a good part of what resolving a known address does, so its answers are kept. They are
+//! only advice. An address that is wrongly let through is resolved as stock would resolve it.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use drivers::clock;
+use drivers::network_state::{NeighbourState, NetworkState};
+use drivers::port::Port;
+use drivers::table_memory::private_table;
+use engine::arp::{Link, Neighbour};
+use tables::{Table, hash};
+use wire::{Gid, Moment, PKey, SockAddr};
+use zerocopy::transmute;
+
+use super::freshness::Freshness;
+use super::namespace::Namespace;
+
+/// After so many neighbours in a row have been found known, and at each doubling, the kernel's table is read in bulk.
+const BEFORE_BULK: usize = 8;
+/// About how many entries of a bulk read cost what one question does.
+const BULK_PER_QUESTION: usize = 128;
+
+/// How much of an address an entry is for.
+#[derive(Clone, Copy)]
+enum Span {
+    Host,
+    /// All that share its first 24 bits, or 64 in IPv6.
+    Network,
+}
+
+pub struct Neighbours {
+    /// When each address was found to need no turn, by a hash.
+    cleared: Table<'static, 1, 1>,
+    /// By namespace and index: the port, the pkey if it is IPoIB, and when that was read.
+    links: Table<'static, 2, 4>,
+    found_known: AtomicUsize,
+    ports_read_at: AtomicU64,
+    has_no_sa: AtomicBool,
+    ttl: Duration,
+}
+
+impl Neighbours {
+    pub fn new(ttl: Duration) -> io::Result<Self> {
+        let (cleared, links) = (private_table(&[1 << 7, 1 << 11, 1 << 14])?, private_table(&[32])?);
+        let (found_known, ports_read_at, has_no_sa) = Default::default();
+        Ok(Self { cleared, links, found_known, ports_read_at, has_no_sa, ttl })
+    }
+
+    /// Makes no system call.
+    #[inline(always)]
+    pub fn is_cleared(&self, freshness: &Freshness, source: &SockAddr, destination: &SockAddr) -> bool {
+        let Some(ip) = destination.ip() else { return true };
+        let (now, origin) = (clock::coarse(), origin(source, destination));
+        let is_fresh = |at| self.is_fresh(freshness, Moment(at), now);
+        [Span::Host, Span::Network]
+            .iter()
+            .any(|&span| self.cleared.get(&key(origin, ip, span)).is_some_and(|[at]| is_fresh(at)))
+            || self.has_no_sa.load(Relaxed) && is_fresh(self.ports_read_at.load(Relaxed))
+    }
+
+    /// The neighbour that the kernel would have to ask for, if it is on IPoIB. `None` also where the kernel would
+    /// refuse the address, or will not say.
+    pub fn unknown(&self, freshness: &Freshness, source: &SockAddr, destination: &SockAddr) -> Option<Neighbour> {
+        let ip = destination
+            .ip()
+            .filter(|_| destination.is_one_port() && !self.is_cleared(freshness, source, destination))?;
+        if source.is_set() && source.family() != destination.family() {
+            return None;
+        }
+        let (mut network, now, origin) = (NetworkState::open().ok()?, clock::now(), origin(source, destination));
+        let clear = |ip, span| self.cleared.put(&key(origin, ip, span), &[now.0]);
+        let route = network.route(source, destination).ok()?;
+        if !route.is_to_peer {
+            clear(ip, Span::Host);
+            return None;
+        }
+        let Some(link) = self.link(freshness, &mut network, route.link, now).filter(|_| route.gateway.is_none()) else {
+            clear(ip, Span::Network);
+            self.read_ports(freshness, now);
+            return None;
+        };
+        let neighbour = Neighbour { ip, link };
+        match network.neighbour(&neighbour) {
+            Ok(NeighbourState::Solicited | NeighbourState::Unknown) => {
+                self.found_known.store(0, Relaxed);
+                return Some(neighbour);
+            }
+            Ok(NeighbourState::Known) => clear(ip, Span::Host),
+            Err(_) => clear(ip, Span::Network),
+        }
+        let in_a_row = self.found_known.fetch_add(1, Relaxed) + 1;
+        if in_a_row >= BEFORE_BULK && in_a_row.is_power_of_two() {
+            let _ = network.known_beside(&neighbour, in_a_row * BULK_PER_QUESTION, |ip| clear(ip, Span::Host));
+        }
+        None
+    }
+
+    fn link(&self, freshness: &Freshness, network: &mut NetworkState, index: u32, now: Moment) -> Option<Link> {
+        let key = [Namespace::current().0, index.into()];
+        if let Some([prefix, guid, pkey, _]) =
+            self.links.get(&key).filter(|&[.., at]| self.is_fresh(freshness, Moment(at), now))
+        {
+            return (pkey != 0).then(|| Link { index, port: transmute!([prefix, guid]), pkey: PKey::new(pkey as u16) });
+        }
+        let link = network.link(index).ok()?;
+        let [prefix, guid] = transmute!(link.map_or(Gid::ZERO, |link| link.port));
+        self.links.put(&key, &[prefix, guid, link.map_or(0, |link| link.pkey.0.get().into()), now.0]);
+        // All that was found on it has expired too.
+        self.found_known.store(0, Relaxed);
+        link
+    }
+
+    /// On RoCE each peer may have a network of its own, so a host with no SA asks about none.
+    fn read_ports(&self, freshness: &Freshness, now: Moment) {
+        if !self.is_fresh(freshness, Moment::load(&self.ports_read_at), now) {
+            self.has_no_sa.store(Port::with_sa().next().is_none(), Relaxed);
+            now.store(&self.ports_read_at);
+        }
+    }
+
+    #[inline(always)]
+    fn is_fresh(&self, freshness: &Freshness, read_at: Moment, now: Moment) -> bool {
+        freshness.holds(read_at) && now < read_at + self.ttl
+    }
+}
+
+#[inline(always)]
+fn bits(ip: IpAddr) -> [u64; 2] {
+    match ip {
+        IpAddr::V4(ip) => [0, ip.to_bits().into()],
+        IpAddr::V6(ip) => [(ip.to_bits() >> 64) as u64, ip.to_bits() as u64],
+    }
+}
+
+/// All that chooses the link, other than the address.
+#[inline(always)]
+fn origin(source: &SockAddr, destination: &SockAddr) -> u64 {
+    let [high, low] = source.ip().map_or([0; 2], bits);
+    hash(&[Namespace::current().0, high, low, destination.link_scope().unwrap_or(0).into()])
+}
+
+#[inline(always)]
+fn key(origin: u64, ip: IpAddr, span: Span) -> [u64; 1] {
+    let [high, low] = bits(ip);
+    let low = match (span, ip) {
+        (Span::Host, _) => low,
+        (Span::Network, IpAddr::V4(_)) => low >> 8,
+        (Span::Network, IpAddr::V6(_)) => 0,
+    };
+    [hash(&[origin, high, low, span as u64])]
+}
