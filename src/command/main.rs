@@ -5,9 +5,11 @@ mod devices;
 mod diagnosis;
 mod doctor;
 mod fault;
+mod hosts;
 mod inspect;
 mod ipoib;
 mod manual;
+mod map;
 mod neighbours;
 mod output;
 mod peer;
@@ -44,6 +46,7 @@ enum Verb {
     Run(run::Run),
     Query(query::Query),
     Warm(warm::Warm),
+    Map(map::Map),
     Cache(cache::Cache),
     Flush(cache::Flush),
     Stats(stats::Stats),
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Verb::Run(command) => command.run(),
         Verb::Query(command) => command.run(out),
         Verb::Warm(command) => command.run(out),
+        Verb::Map(command) => command.run(out),
         Verb::Cache(command) => command.run(out),
         Verb::Flush(command) => command.run(out),
         Verb::Stats(command) => command.run(out),

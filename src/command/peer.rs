@@ -12,7 +12,7 @@ use wire::{AF_IB, PKey, PortRange, PortSpace, SockAddr, Target};
 use crate::diagnosis::NOT_ONE_PORT;
 use crate::fault::Fault;
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args, Clone, Default)]
 pub struct Options {
     /// Start from this local address, name or GID [default: the kernel's choice]
     #[arg(short, long, value_name = "ADDRESS")]
@@ -55,14 +55,20 @@ fn port_or_service(text: &str) -> Result<String> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Ports(Vec<String>);
 
+impl Default for Ports {
+    fn default() -> Self {
+        Self(vec!["0".to_owned()])
+    }
+}
+
 impl Ports {
     const MOST: usize = 1024;
 
     fn parse(text: &str) -> Result<Self> {
         let mut ports = Vec::new();
-        for item in text.split([',', ' ']).filter(|item| !item.is_empty()) {
+        for item in PortRange::items(text) {
             let named: Vec<String> = match item.contains(char::is_alphabetic) {
-                true => vec![item.to_owned()],
+                true => vec![item],
                 false => {
                     item.parse::<PortRange>()?.numbers().take(Self::MOST + 1).map(|port| port.to_string()).collect()
                 }
@@ -74,7 +80,6 @@ impl Ports {
             }
             ensure!(ports.len() <= Self::MOST, "there are more than {} ports", Self::MOST);
         }
-        ensure!(!ports.is_empty(), "{text:?} is not a port from 0 to 65535");
         Ok(Self(ports))
     }
 }

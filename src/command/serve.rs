@@ -25,10 +25,17 @@ pub struct Serve {
     /// Also log each trap
     #[arg(short, long)]
     verbose: bool,
+    /// Only undo the changes to the kernel's settings that a service which was killed has left
+    #[arg(long)]
+    clean_up: bool,
 }
 
 impl Serve {
     pub fn run(self) -> Result<ExitCode> {
+        if self.clean_up {
+            service::put_back(&crate::settings().service_dir)?;
+            return Ok(ExitCode::SUCCESS);
+        }
         logging::start(&LogTarget::Stderr, if self.verbose { LevelFilter::Debug } else { LevelFilter::Info });
         let (mut interrupt, signalled) = UnixStream::pair()?;
         let is_ending = Arc::new(AtomicBool::new(false));

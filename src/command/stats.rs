@@ -106,6 +106,15 @@ fn measure(tables: &Tables, all: &[(Owner, &PathTable)]) -> Vec<Metric> {
             of_tables("paths", "Paths cached now", false, &|table| Some(tables.live_paths(table).count().into())),
             of_tables("table_fill_ratio", "Paths cached, as a share of the subnet's ports", false, &fill),
             of_tables("table_age_seconds", "Time since the SA gave the oldest path in use", false, &age),
+            of_tables("map_age_seconds", "Time since the site's map was made", false, &|table| {
+                Some(table.map_made_at()?.elapsed().unwrap_or_default().as_secs().into())
+            }),
+            of_tables("map_in_use", "Whether the map's paths have passed the service's samples", false, &|table| {
+                table.map_made_at().map(|_| u8::from(table.heartbeat().uses_map).into())
+            }),
+            of_tables("qos_ports_wrong", "Whether the service has found qos_ports to be wrong", false, &|table| {
+                (table.kind == Kind::System).then(|| u8::from(table.heartbeat().is_promise_broken).into())
+            }),
             of_ports("sa_reply_seconds", "The SA's recent reply time", &|traffic| {
                 traffic.timing(now).recent.as_secs_f64().into()
             }),

@@ -67,7 +67,11 @@ pub fn session(port: &Port) -> Option<Session> {
 }
 
 pub fn request(session: &mut Session, request: SaRequest) -> Result<SaReply> {
-    let deadline = clock::now() + TIMEOUT;
+    request_within(session, request, TIMEOUT)
+}
+
+pub fn request_within(session: &mut Session, request: SaRequest, timeout: Duration) -> Result<SaReply> {
+    let deadline = clock::now() + timeout;
     session.client.clear();
     session.client.submit(request, None);
     while clock::now() < deadline {

@@ -1,5 +1,6 @@
 //! All I/O: the kernel's interfaces, rdma-core's libraries, ibacm and files. Nothing here decides.
 
+pub mod arp_requests;
 pub mod clock;
 pub mod hosts_file;
 pub mod ibacm;
@@ -8,6 +9,7 @@ pub mod kernel_queries;
 pub mod layout;
 pub mod librdmacm;
 pub mod logging;
+pub mod map_file;
 mod netlink_filter;
 pub mod network_state;
 pub mod nldev;

@@ -1,23 +1,25 @@
-//! What the kernel's routes, links and neighbours say just now. Asking needs no privilege, and sends no packet.
+//! The kernel's routes, links and neighbours. Reading them needs no privilege, and sends no packet.
 
+use std::ffi::CStr;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
 use engine::arp::{Link, Neighbour};
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip};
+use engine::map::MapAddress;
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use wire::{Gid, PKey, SockAddr};
-use zerocopy::{FromBytes, IntoBytes};
+use wire::{Gid, SockAddr};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::nldev;
 
 /// The sizes of the fixed parts of messages.
 const ROUTE: usize = 12;
 const LINK: usize = 16;
-const NEIGHBOUR: usize = 12;
+pub(crate) const NEIGHBOUR: usize = 12;
 /// The kernel fills a dump's datagrams up to this size.
 const LONGEST_REPLY: usize = 8192;
 
@@ -26,6 +28,51 @@ pub struct IpRoute {
     pub gateway: Option<IpAddr>,
     /// False for an address of this host's, and for a broadcast or multicast one.
     pub is_to_peer: bool,
+}
+
+/// IPoIB's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct HardwareAddress {
+    /// A byte of flags, and the queue pair.
+    queue_pair: zerocopy::network_endian::U32,
+    gid: Gid,
+}
+
+impl HardwareAddress {
+    pub fn of(address: MapAddress) -> Self {
+        Self { queue_pair: address.queue_pair.into(), gid: address.gid }
+    }
+
+    pub fn having(self, ip: IpAddr) -> MapAddress {
+        MapAddress { ip, gid: self.gid, queue_pair: self.queue_pair.get() & 0xff_ffff }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IpoibLink {
+    pub link: Link,
+    pub name: String,
+    pub address: HardwareAddress,
+    pub broadcast: HardwareAddress,
+}
+
+impl IpoibLink {
+    pub fn app_solicit(&self) -> io::Result<u32> {
+        let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/neigh/{}/app_solicit", self.name))?;
+        text.trim().parse().map_err(io::Error::other)
+    }
+
+    fn parse(message: &[u8]) -> Option<Self> {
+        let value =
+            |kind| attribute(message, LINK, kind).filter(|_| field(message, 2) == Some(libc::ARPHRD_INFINIBAND));
+        let [address, broadcast]: [HardwareAddress; 2] =
+            [field(value(libc::IFLA_ADDRESS)?, 0)?, field(value(libc::IFLA_BROADCAST)?, 0)?];
+        // The broadcast group's GID has the pkey in it.
+        let link = Link { index: field(message, 4)?, port: address.gid, pkey: field(&broadcast.gid.0, 4)? };
+        let name = CStr::from_bytes_until_nul(value(libc::IFLA_IFNAME)?).ok()?.to_string_lossy().into_owned();
+        Some(Self { link, name, address, broadcast })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +100,7 @@ impl NeighbourState {
     }
 }
 
-/// It is for the calling thread's namespace, and is not kept.
+/// It is for the namespace of the thread that opened it.
 pub struct NetworkState {
     socket: OwnedFd,
     reply: Vec<u8>,
@@ -74,31 +121,66 @@ impl NetworkState {
             (None, Some(from)) => self.owner_of(from)?,
             (None, None) => 0,
         };
-        let (kind, link, gateway) = self.look_up_route(ip, from, link, 0)?;
-        Ok(IpRoute { link, gateway, is_to_peer: kind == libc::RTN_UNICAST })
+        let reply = self.ask_for_route(ip, from, link, 0)?;
+        Ok(IpRoute {
+            link: link_of_route(reply).ok_or(Errno::NETUNREACH)?,
+            gateway: attribute(reply, ROUTE, libc::RTA_GATEWAY).and_then(|value| parse_ip(value).ok()),
+            is_to_peer: field(reply, 7) == Some(libc::RTN_UNICAST),
+        })
+    }
+
+    /// The address from which the kernel would ask for this neighbour.
+    pub fn source_on(&mut self, neighbour: &Neighbour) -> io::Result<IpAddr> {
+        let reply = self.ask_for_route(neighbour.ip, None, neighbour.link.index, 0)?;
+        Ok(attribute(reply, ROUTE, libc::RTA_PREFSRC)
+            .and_then(|value| parse_ip(value).ok())
+            .ok_or(Errno::ADDRNOTAVAIL)?)
     }
 
     /// `None` unless it is IPoIB.
-    pub fn link(&mut self, index: u32) -> io::Result<Option<Link>> {
-        let reply = self.ask(libc::RTM_GETLINK, [0, index, 0, 0].as_bytes(), &[])?;
-        // A hardware address is four bytes of flags and queue pair, then a GID. The broadcast one has the pkey in it.
-        let gid = |kind| Some(Gid(attribute(reply, LINK, kind)?.get(4..)?.try_into().ok()?));
-        let link = gid(libc::IFLA_ADDRESS).zip(gid(libc::IFLA_BROADCAST)).map(|(port, Gid(group))| Link {
-            index,
-            port,
-            pkey: PKey::new(u16::from_be_bytes([group[4], group[5]])),
-        });
-        Ok(link.filter(|_| field(reply, 2) == Some(libc::ARPHRD_INFINIBAND)))
+    pub fn link(&mut self, index: u32) -> io::Result<Option<IpoibLink>> {
+        self.ask(libc::RTM_GETLINK, 0, [0, index, 0, 0].as_bytes(), &[]).map(IpoibLink::parse)
+    }
+
+    pub fn ipoib_links(&mut self) -> io::Result<Vec<IpoibLink>> {
+        let mut links = Vec::new();
+        self.send(libc::RTM_GETLINK, NLM_F_DUMP, &[0; LINK], &[])?;
+        self.read_dump(libc::RTM_NEWLINK, usize::MAX, |message| links.extend(IpoibLink::parse(message)))?;
+        Ok(links)
+    }
+
+    /// Sets how often the kernel asks user space for an IPv4 neighbour on this link, before it broadcasts.
+    pub fn set_app_solicit(&mut self, index: u32, times: u32) -> io::Result<()> {
+        const NAME: u16 = 1;
+        const PARAMETERS: u16 = 6;
+        const INDEX: u16 = 1;
+        const APP_PROBES: u16 = 9;
+        let parameters = nldev::attributes(&[(INDEX, index.as_bytes()), (APP_PROBES, times.as_bytes())]);
+        let attributes: [(u16, &[u8]); 2] = [(NAME, b"arp_cache\0"), (PARAMETERS, &parameters)];
+        self.ask(libc::RTM_SETNEIGHTBL, NLM_F_ACK, &[libc::AF_INET as u8, 0, 0, 0], &attributes).map(drop)
     }
 
     /// Kernels before 5.0 cannot say.
     pub fn neighbour(&mut self, neighbour: &Neighbour) -> io::Result<NeighbourState> {
-        let (family, address) = family_and_bytes(neighbour.ip);
-        let fixed = [&[family, 0, 0, 0], neighbour.link.index.as_bytes(), &[0; 4]].concat();
-        match self.ask(libc::RTM_GETNEIGH, &fixed, &[(libc::NDA_DST, &address)]) {
+        match self.about_neighbour(libc::RTM_GETNEIGH, 0, neighbour.link.index, neighbour.ip) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(NeighbourState::Unknown),
             reply => reply.map(NeighbourState::of),
         }
+    }
+
+    pub fn hardware_of(&mut self, neighbour: &Neighbour) -> io::Result<Option<HardwareAddress>> {
+        let reply = self.about_neighbour(libc::RTM_GETNEIGH, 0, neighbour.link.index, neighbour.ip)?;
+        Ok(attribute(reply, NEIGHBOUR, libc::NDA_LLADDR).and_then(|value| field(value, 0)))
+    }
+
+    /// rdma_cm uses an entry that nothing has confirmed for days. Only root can have the kernel ask again.
+    pub fn forget_if_stale(&mut self, destination: &SockAddr) -> io::Result<()> {
+        let (link, ip) =
+            (self.route(&SockAddr::default(), destination)?.link, destination.ip().ok_or(Errno::AFNOSUPPORT)?);
+        if field(self.about_neighbour(libc::RTM_GETNEIGH, 0, link, ip)?, 8) == Some(libc::NUD_STALE) {
+            self.about_neighbour(libc::RTM_DELNEIGH, NLM_F_ACK, link, ip)?;
+        }
+        Ok(())
     }
 
     /// Reports the known neighbours on the link and in the family of this one, until it has seen `most` of any state.
@@ -108,67 +190,65 @@ impl NetworkState {
         most: usize,
         mut report: impl FnMut(IpAddr),
     ) -> io::Result<()> {
-        let (index, mut fixed, mut seen) = (neighbour.link.index, [0; NEIGHBOUR], 0);
+        let (index, mut fixed) = (neighbour.link.index, [0; NEIGHBOUR]);
         fixed[0] = family_and_bytes(neighbour.ip).0;
         self.send(libc::RTM_GETNEIGH, NLM_F_DUMP, &fixed, &[(libc::NDA_IFINDEX, index.as_bytes())])?;
-        while seen < most {
-            let mut datagram = self.receive()?;
-            while let Ok(buffer) = NetlinkBuffer::new_checked(datagram) {
-                if buffer.message_type() != libc::RTM_NEWNEIGH {
-                    return Ok(());
-                }
-                let message = buffer.payload();
-                if field(message, 4) == Some(index)
-                    && NeighbourState::of(message) == NeighbourState::Known
-                    && let Some(Ok(ip)) = attribute(message, NEIGHBOUR, libc::NDA_DST).map(parse_ip)
-                {
-                    report(ip);
-                }
-                seen += 1;
-                datagram = datagram.get((buffer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        self.read_dump(libc::RTM_NEWNEIGH, most, |message| {
+            if field(message, 4) == Some(index)
+                && NeighbourState::of(message) == NeighbourState::Known
+                && let Some(Ok(ip)) = attribute(message, NEIGHBOUR, libc::NDA_DST).map(parse_ip)
+            {
+                report(ip);
             }
-        }
-        Ok(())
+        })
     }
 
-    fn owner_of(&mut self, ip: IpAddr) -> io::Result<u32> {
+    /// The index of the link that has this address of the host's.
+    pub fn owner_of(&mut self, ip: IpAddr) -> io::Result<u32> {
         // Without this flag, the link of every local address is the loopback.
-        match self.look_up_route(ip, None, 0, libc::RTM_F_FIB_MATCH)? {
-            (libc::RTN_LOCAL, link, _) => Ok(link),
-            _ => Err(Errno::ADDRNOTAVAIL.into()),
-        }
+        let reply = self.ask_for_route(ip, None, 0, libc::RTM_F_FIB_MATCH)?;
+        Ok(link_of_route(reply).filter(|_| field(reply, 7) == Some(libc::RTN_LOCAL)).ok_or(Errno::ADDRNOTAVAIL)?)
     }
 
-    /// Returns the route's type, link and gateway. A `link` of zero allows any.
-    fn look_up_route(
-        &mut self,
-        ip: IpAddr,
-        from: Option<IpAddr>,
-        link: u32,
-        flags: u32,
-    ) -> io::Result<(u8, u32, Option<IpAddr>)> {
+    /// A `link` of zero allows any.
+    fn ask_for_route(&mut self, ip: IpAddr, from: Option<IpAddr>, link: u32, flags: u32) -> io::Result<&[u8]> {
         let ((family, address), source) = (family_and_bytes(ip), from.map(|from| family_and_bytes(from).1));
         let bits = 8 * address.len() as u8;
         let fixed =
             [&[family, bits, if source.is_some() { bits } else { 0 }, 0, 0, 0, 0, 0], flags.as_bytes()].concat();
         let mut attributes = vec![(libc::RTA_DST, &address[..]), (libc::RTA_OIF, link.as_bytes())];
         attributes.extend(source.as_deref().map(|source| (libc::RTA_SRC, source)));
-        let reply = self.ask(libc::RTM_GETROUTE, &fixed, &attributes)?;
-        let link = attribute(reply, ROUTE, libc::RTA_OIF).and_then(|value| field(value, 0)).ok_or(Errno::NETUNREACH)?;
-        let gateway = attribute(reply, ROUTE, libc::RTA_GATEWAY).and_then(|value| parse_ip(value).ok());
-        Ok((field(reply, 7).unwrap_or(0), link, gateway))
+        self.ask(libc::RTM_GETROUTE, 0, &fixed, &attributes)
+    }
+
+    fn about_neighbour(&mut self, kind: u16, flags: u16, link: u32, ip: IpAddr) -> io::Result<&[u8]> {
+        let (family, address) = family_and_bytes(ip);
+        self.ask(kind, flags, &[&[family, 0, 0, 0], link.as_bytes(), &[0; 4]].concat(), &[(libc::NDA_DST, &address)])
     }
 
     /// Returns the reply's payload.
-    fn ask(&mut self, kind: u16, fixed: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<&[u8]> {
-        self.send(kind, 0, fixed, attributes)?;
+    fn ask(&mut self, kind: u16, flags: u16, fixed: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<&[u8]> {
+        self.send(kind, flags, fixed, attributes)?;
         let reply = NetlinkBuffer::new_checked(self.receive()?).map_err(|_| Errno::BADMSG)?;
-        match reply.message_type() {
-            NLMSG_ERROR => {
-                Err(io::Error::from_raw_os_error(field::<i32>(reply.payload(), 0).unwrap_or(0).saturating_neg()))
-            }
+        match field::<i32>(reply.payload(), 0).filter(|_| reply.message_type() == NLMSG_ERROR) {
+            Some(error @ ..0) => Err(io::Error::from_raw_os_error(error.saturating_neg())),
             _ => Ok(reply.payload()),
         }
+    }
+
+    /// Gives `take` the payload of each message of this kind, up to the dump's end or about `most` of them.
+    fn read_dump(&mut self, kind: u16, most: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+        let mut seen = 0;
+        while seen < most {
+            for message in nldev::messages(self.receive()?) {
+                if message.message_type() != kind {
+                    return Ok(());
+                }
+                take(message.payload());
+                seen += 1;
+            }
+        }
+        Ok(())
     }
 
     fn send(&self, kind: u16, flags: u16, fixed: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<()> {
@@ -185,6 +265,10 @@ impl NetworkState {
     }
 }
 
+fn link_of_route(message: &[u8]) -> Option<u32> {
+    field(attribute(message, ROUTE, libc::RTA_OIF)?, 0)
+}
+
 fn family_and_bytes(ip: IpAddr) -> (u8, Vec<u8>) {
     match ip {
         IpAddr::V4(ip) => (libc::AF_INET as u8, ip.octets().to_vec()),
@@ -192,11 +276,11 @@ fn family_and_bytes(ip: IpAddr) -> (u8, Vec<u8>) {
     }
 }
 
-fn field<T: FromBytes>(message: &[u8], offset: usize) -> Option<T> {
+pub(crate) fn field<T: FromBytes>(message: &[u8], offset: usize) -> Option<T> {
     T::read_from_prefix(message.get(offset..)?).ok().map(|(value, _)| value)
 }
 
-fn attribute(message: &[u8], fixed: usize, kind: u16) -> Option<&[u8]> {
+pub(crate) fn attribute(message: &[u8], fixed: usize, kind: u16) -> Option<&[u8]> {
     let found = NlasIterator::new(message.get(fixed..)?).map_while(Result::ok).find(|item| item.kind() == kind)?;
     let length = usize::from(found.length());
     found.into_inner().get(4..length)

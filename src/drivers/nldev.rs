@@ -32,9 +32,9 @@ pub fn exceptions() -> io::Result<Exceptions> {
     Ok(found)
 }
 
-pub fn parse(mut datagram: &[u8]) -> Exceptions {
+pub fn parse(datagram: &[u8]) -> Exceptions {
     let mut found = Exceptions::new();
-    while let Ok(buffer) = NetlinkBuffer::new_checked(datagram) {
+    for buffer in messages(datagram) {
         let (mut name, mut technology) = (None, None);
         for item in
             NlasIterator::new(buffer.payload()).map_while(Result::ok).filter(|_| buffer.message_type() == GET_DEVICE)
@@ -50,18 +50,30 @@ pub fn parse(mut datagram: &[u8]) -> Exceptions {
             }
         }
         found.extend(name.zip(technology));
-        datagram = datagram.get((buffer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
     }
     found
 }
 
-/// A netlink message of a fixed part and attributes.
-pub fn message(kind: u16, flags: u16, sequence: u32, fixed: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
-    let mut body = fixed.to_vec();
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+    std::iter::from_fn(move || {
+        let buffer = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram = datagram.get((buffer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some(buffer)
+    })
+}
+
+pub fn attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut bytes = Vec::new();
     for (kind, value) in attributes {
-        body.extend([[4 + value.len() as u16, *kind].as_bytes(), value].concat());
-        body.resize(body.len().next_multiple_of(4), 0);
+        bytes.extend([[4 + value.len() as u16, *kind].as_bytes(), value].concat());
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
+    bytes
+}
+
+/// A netlink message of a fixed part and attributes.
+pub fn message(kind: u16, flags: u16, sequence: u32, fixed: &[u8], values: &[(u16, &[u8])]) -> Vec<u8> {
+    let body = [fixed, &attributes(values)].concat();
     [(16 + body.len() as u32).as_bytes(), [kind, flags].as_bytes(), [sequence, 0].as_bytes(), &body].concat()
 }
 

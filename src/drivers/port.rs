@@ -82,6 +82,10 @@ impl Port {
             .filter(|subnet| subnet.sm_lid != 0)
     }
 
+    pub fn rate_gbps(&self) -> Option<f64> {
+        read(&self.directory, "rate")?.split(' ').next()?.parse().ok()
+    }
+
     pub fn sm_sl(&self) -> u8 {
         self.number_in("sm_sl").unwrap_or(0) as u8
     }

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use wire::QosPorts;
+
 use crate::sys::environment;
 use crate::text_file::{self, Problem, key_and_value, quoted};
 
@@ -29,11 +31,14 @@ pub struct Settings {
     pub grace: Duration,
     pub route_wait: Duration,
     pub qos_off: bool,
+    pub qos_ports: Option<QosPorts>,
+    pub map: Option<PathBuf>,
     pub af_ib_first: bool,
     pub addr_preload: bool,
     pub addr_data_file: PathBuf,
     pub table_dir: PathBuf,
     pub service_dir: PathBuf,
+    pub state_dir: PathBuf,
     /// Where `rdmaresolve run --report` collects counters. Not for people to set.
     pub report_file: Option<PathBuf>,
 }
@@ -48,11 +53,14 @@ impl Default for Settings {
             grace: Duration::from_secs(600),
             route_wait: Duration::from_millis(100),
             qos_off: false,
+            qos_ports: None,
+            map: None,
             af_ib_first: false,
             addr_preload: false,
             addr_data_file: "/etc/rdma/ibacm_hosts.data".into(),
             table_dir: "/dev/shm".into(),
             service_dir: "/run/rdmaresolve".into(),
+            state_dir: "/var/lib/rdmaresolve".into(),
             report_file: None,
         }
     }
@@ -77,7 +85,8 @@ impl Settings {
     }
 
     pub fn rules(&self) -> engine::Rules {
-        engine::Rules { ttl: self.ttl, grace: self.grace, qos_off: self.qos_off, tick: crate::clock::tick() }
+        let Self { ttl, grace, qos_off, qos_ports, .. } = *self;
+        engine::Rules { ttl, grace, qos_off, qos_ports, tick: crate::clock::tick() }
     }
 
     fn read(&mut self, path: &Path, required: bool, set: Setter) -> Vec<Problem> {
@@ -120,6 +129,17 @@ impl Settings {
             "grace" => self.grace = value.duration("s", Duration::ZERO..=86400 * SECOND)?,
             "route_wait" => self.route_wait = value.duration("ms", Duration::ZERO..=60 * SECOND)?,
             "qos" => self.qos_off = !(value.is("auto") || value.switch().map_err(|_| value.expected("auto or off"))?),
+            "qos_ports" if value.is("any") => self.qos_ports = None,
+            "qos_ports" => {
+                self.qos_ports = Some(
+                    value
+                        .text
+                        .parse()
+                        .map_err(|error| format!("qos_ports takes port numbers, none or any: {error}"))?,
+                )
+            }
+            "map" => self.map = if value.is("none") { None } else { Some(value.path()?) },
+            "state_dir" => self.state_dir = value.path()?,
             "af_ib_first" => self.af_ib_first = value.switch()?,
             "addr_preload" => {
                 self.addr_preload =

@@ -1,6 +1,6 @@
 //! A host and its peers, for the engine's unit tests. Peer n has the GUID and the LID n, and the host is 1.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tables::{Entry, Heap, Heartbeat, Kind, Lifetime, PathTable, Sighting};
 use wire::{
@@ -9,6 +9,7 @@ use wire::{
 };
 
 use crate::judge::{Evidence, Rules};
+use crate::map::{FabricMap, MapPartition};
 
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -51,6 +52,11 @@ pub fn changed_path(peer: u16, change: impl FnOnce(&mut PathRecord)) -> CheckedP
     CheckedPath::new(record, &key(peer)).unwrap()
 }
 
+pub fn map_of(paths: &[PathRecord]) -> FabricMap {
+    let partitions = vec![MapPartition::of_paths(PKey::DEFAULT, || paths.iter().copied(), Vec::new())];
+    FabricMap { made_at: SystemTime::UNIX_EPOCH, partitions }
+}
+
 pub struct Host {
     pub own: PathTable,
     pub system: Option<PathTable>,
@@ -64,7 +70,7 @@ fn table(kind: Kind) -> PathTable {
 
 impl Host {
     pub fn library() -> Self {
-        let rules = Rules { ttl: 10 * SECOND, grace: 600 * SECOND, qos_off: false, tick: 4 * MS };
+        let rules = Rules { ttl: 10 * SECOND, grace: 600 * SECOND, qos_off: false, qos_ports: None, tick: 4 * MS };
         Self { own: table(Kind::User), system: None, rules, ports_changed: Moment::PAST }
     }
 

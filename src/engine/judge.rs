@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tables::counters::Counter;
 use tables::{Entry, Heartbeat, Kind, Lifetime, Origin, PathTable, Sighting};
-use wire::{CheckedPath, Moment, PathKey, PathRecord};
+use wire::{CheckedPath, Moment, PathKey, PathRecord, QosPorts};
 
 /// How long a sighting of a peer serves connections.
 pub const SIGHTING_LIFETIME: Duration = Duration::from_secs(1);
@@ -16,6 +16,8 @@ pub struct Rules {
     /// How long after its lifetime a confirmed path may stand in for an SA that is silent or behind.
     pub grace: Duration,
     pub qos_off: bool,
+    /// `None` if the QoS policy may name any port number.
+    pub qos_ports: Option<QosPorts>,
     /// One tick of the kernel's clock, by which it rounds its waits for the SA.
     pub tick: Duration,
 }
@@ -111,11 +113,23 @@ impl Evidence<'_> {
         }
     }
 
-    /// The key under which this query's answer is shared. Where the service has seen QoS, that overrules `qos off`.
+    /// The key under which this query's answer is shared. What the service has found out overrules the settings.
     #[inline(always)]
     pub fn shared_key(&self, key: &PathKey) -> PathKey {
         let is_general = self.rules.qos_off && !self.system.is_some_and(|system| system.heartbeat().has_seen_qos);
-        if is_general { key.without_qos() } else { *key }
+        match &self.rules.qos_ports {
+            _ if is_general => key.without_qos(),
+            Some(ports) if !self.system.is_some_and(|system| system.heartbeat().is_promise_broken) => {
+                ports.shared_key(key)
+            }
+            _ => *key,
+        }
+    }
+
+    /// The entry that a verdict would rest on, and whose table it is in.
+    pub(crate) fn entry_for(&self, key: &PathKey, now: Moment) -> Option<(Entry, Kind)> {
+        let served = (self.own.kind == Kind::System).then(|| served_candidate(self.own, key, self.own.heartbeat()));
+        served.unwrap_or_else(|| self.candidate(key, now, now)).map(|found| (found.entry, found.table))
     }
 
     /// A reply to a query that left up to this moment may be out of date.
@@ -176,7 +190,7 @@ impl Evidence<'_> {
     }
 
     /// The service hears the same port events as we do, so its entries are good again once it has had a
-    /// heartbeat after our last event. It stores a key without a service ID only where QoS is off.
+    /// heartbeat after our last event.
     #[inline(never)]
     fn services_candidate(&self, system: &PathTable, key: &PathKey, now: Moment) -> Option<Candidate> {
         let (heartbeat, key) = (system.heartbeat(), key.without_sm());
@@ -184,12 +198,18 @@ impl Evidence<'_> {
         if heartbeat.checked_at <= self.ports_changed || now >= heartbeat_ends {
             return None;
         }
-        let found = [key.without_qos(), key]
-            .iter()
-            .filter_map(|key| system_candidate(system, key, heartbeat))
-            .max_by_key(|found| found.entry.asked_at)?;
+        let found = served_candidate(system, &key, heartbeat)?;
         (found.entry.asked_at > self.own.peer_changed_at(&key.ends)).then_some(Candidate { heartbeat_ends, ..found })
     }
+}
+
+/// The latest of the entries that may serve this key. The service stores one for any service and class only where QoS is off.
+fn served_candidate(system: &PathTable, key: &PathKey, heartbeat: Heartbeat) -> Option<Candidate> {
+    let keys = [Some(key.without_qos()), Some(*key), system.qos_ports().map(|ports| ports.served_key(key))];
+    keys.iter()
+        .flatten()
+        .filter_map(|key| system_candidate(system, key, heartbeat))
+        .max_by_key(|found| found.entry.asked_at)
 }
 
 /// An entry of the system table, by the service's own settings.
@@ -202,6 +222,10 @@ fn system_candidate(system: &PathTable, key: &PathKey, heartbeat: Heartbeat) -> 
     let (counts_from, lifetime, voided_at) = match entry.lifetime {
         Lifetime::Ttl => (entry.asked_at, heartbeat.ttl, doubted_at.max(system.peer_changed_at(&key.ends))),
         Lifetime::ServiceTtl => (entry.asked_at, heartbeat.service_ttl, doubted_at),
+        // A guess counts for nothing until the SA's samples have equalled it.
+        Lifetime::WhileSamplesAgree if entry.origin == Origin::Secondhand => {
+            (system.sampled_at(key), heartbeat.service_ttl, doubted_at.max(system.port_changed_at(&key.ends)))
+        }
         Lifetime::WhileSamplesAgree => (entry.asked_at.max(system.sampled_at(key)), heartbeat.service_ttl, doubted_at),
     };
     // A sample renews a path's SL, MTU and rate, but says nothing of where this peer is.

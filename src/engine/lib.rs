@@ -10,20 +10,25 @@ mod connections;
 #[cfg(test)]
 mod fixtures;
 pub mod held_id;
+mod ipoib_paths;
 mod judge;
+pub mod map;
 pub mod port_events;
 mod prefetched;
 mod probe_timer;
+mod rechecks;
 mod routes;
 pub mod sa_client;
 mod server;
 mod store;
 mod timeout;
+mod unicast_arp;
 pub mod upkeep;
 mod window;
 
 pub use connections::{Lesson, lesson_of};
 pub use judge::{Evidence, Need, Rules, Usable, Verdict};
+pub use probe_timer::usual_wait as usual_probe_wait;
 pub use routes::{Action, Admission, Caller, Outcome, RouteEngine, RouteError, RouteRequest, TransactionId};
 pub use server::{LONGEST_HOLD, Order, Server};
 pub use timeout::Timeout;

@@ -21,6 +21,10 @@ const MOST_IGNORED: u32 = 4;
 /// After this long without a probe, all of this is forgotten.
 const MEMORY: Duration = Duration::from_secs(1);
 
+pub fn usual_wait(timeout: Timeout) -> Duration {
+    (timeout.0 / 20).clamp(SHORTEST_WAIT, USUAL_WAIT)
+}
+
 #[derive(Default)]
 pub struct ProbeTimer {
     /// The slowest answer of late.
@@ -55,9 +59,8 @@ impl ProbeTimer {
 
     /// `to_leave` is how long it took to make the probe's id.
     pub fn overdue_at(&self, left_at: Moment, to_leave: Duration, timeout: Timeout) -> Moment {
-        let usual = (timeout.0 / 20).clamp(SHORTEST_WAIT, USUAL_WAIT);
         let earned = if self.is_overtaken(left_at) { Duration::ZERO } else { PATIENCE_PER_ANSWER * self.answers };
-        left_at + usual.max(4 * self.slowest.max(to_leave)).max(earned).min(LONGEST_WAIT)
+        left_at + usual_wait(timeout).max(4 * self.slowest.max(to_leave)).max(earned).min(LONGEST_WAIT)
     }
 
     pub fn are_probes_ignored(&self, now: Moment) -> bool {

@@ -1,17 +1,23 @@
 //! What the service decides for one port. It joins the kernel's queries, the [`RouteEngine`] and the [`Upkeep`].
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use tables::Lifetime;
+use tables::counters::Counter;
 use wire::mad::{SaReply, SaRequest};
-use wire::{CheckedPath, Endpoints, Moment, PathKey, PathQuery};
+use wire::{CheckedPath, Class, Endpoints, Moment, PathKey, PathQuery};
 
+use crate::arp::Neighbour;
+use crate::ipoib_paths::IpoibPaths;
 use crate::judge::Evidence;
+use crate::map::MapAddress;
+use crate::rechecks::RECHECK_WAIT;
 use crate::routes::{Action, Admission, Caller, Outcome, RouteEngine, RouteRequest, TransactionId};
 use crate::sa_client::{SaClient, SaError, SaEvent};
 use crate::timeout::Timeout;
-use crate::upkeep::{Pacer, Upkeep};
+use crate::unicast_arp::UnicastArp;
+use crate::upkeep::{MOST_SPARE_QUERIES, Pacer, Upkeep};
 
 /// How long the kernel waits for the service's reply before it asks the SA itself. That covers a backlog of
 /// 200 peers at 50 replies a second. It also bounds what a hung service costs a route, and how long a process
@@ -19,6 +25,10 @@ use crate::upkeep::{Pacer, Upkeep};
 /// included, so it is set only when the service starts and stops.
 pub const LONGEST_HOLD: Duration = Duration::from_secs(5);
 const MOST_HELD: usize = 16_384;
+/// Queries wait for the map's survey only while the SA answers this often. That is a round of 40,000 hosts, and some more.
+const LONGEST_SURVEY_SILENCE: Duration = Duration::from_millis(1200);
+const MOST_WAITING_RECHECKS: usize = 256;
+const IPOIB_REVIEW: Duration = Duration::from_secs(5);
 
 /// What the service's driver is to do. `Q` stands for one of the kernel's queries.
 #[derive(Debug, PartialEq, Eq)]
@@ -27,12 +37,15 @@ pub enum Order<Q> {
     Cancel(TransactionId),
     /// Without a path, the kernel asks the SA itself.
     Reply(Q, Option<CheckedPath>),
+    /// Send an ARP request to this port, or else to all.
+    Arp(Neighbour, Option<MapAddress>),
 }
 
 struct HeldQuery<Q> {
     asker: Q,
     query: PathQuery,
-    key: PathKey,
+    /// `None` while it waits for the survey that lets the map be used.
+    key: Option<PathKey>,
     since: Moment,
 }
 
@@ -45,16 +58,77 @@ pub struct Server<Q> {
     /// The route engine's queries that the SA client has.
     asked: BTreeMap<TransactionId, PathKey>,
     replies: VecDeque<(Q, Option<CheckedPath>)>,
+    /// Until when queries wait for the map's survey. `None` while none does.
+    awaits_map_until: Option<Moment>,
+    /// The old paths that connections have used, the latest last.
+    rechecks: VecDeque<PathKey>,
+    arp: UnicastArp,
+    ipoib: IpoibPaths,
+    reviewed_ipoib_at: Moment,
 }
 
 impl<Q> Server<Q> {
     pub fn new(upkeep: Upkeep) -> Self {
-        let (held, asked, replies) = Default::default();
-        Self { upkeep, routes: RouteEngine::new(0), held, arrivals: 0, asked, replies }
+        let (held, asked, replies, awaits_map_until, rechecks, arp, ipoib, reviewed_ipoib_at) = Default::default();
+        Self {
+            upkeep,
+            routes: RouteEngine::new(0),
+            held,
+            arrivals: 0,
+            asked,
+            replies,
+            awaits_map_until,
+            rechecks,
+            arp,
+            ipoib,
+            reviewed_ipoib_at,
+        }
     }
 
     pub fn due_at(&self) -> Moment {
-        self.upkeep.next_due().min(self.routes.due_at())
+        let others = [
+            self.routes.due_at(),
+            self.arp.due_at(),
+            self.next_recheck_at(),
+            self.awaits_map_until.unwrap_or(Moment::NEVER),
+        ];
+        others.into_iter().fold(self.upkeep.next_due(), Moment::min)
+    }
+
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// The kernel is about to broadcast for this neighbour.
+    pub fn solicit(&mut self, neighbour: Neighbour, now: Moment) {
+        let partition = self.upkeep.map().and_then(|map| map.partition(self.upkeep.gid(), neighbour.link.pkey));
+        self.arp.solicit(neighbour, partition.and_then(|partition| partition.address(neighbour.ip)).copied(), now);
+    }
+
+    /// The kernel has learned where an address is, on the link with this index.
+    pub fn learn_neighbour(&mut self, evidence: &Evidence, link: u32, found: MapAddress) {
+        evidence.own.counters().add(Counter::MapWrongGuesses, self.arp.learn(link, found).into());
+    }
+
+    /// Whether the share allows a query for an old path now, and its answer would come in time for a connection.
+    pub fn may_ask_first(&self, evidence: &Evidence, now: Moment) -> bool {
+        let timing = evidence.window(self.upkeep.gid(), now).traffic.timing(now);
+        let silence = timing.silent_since.map_or(Duration::ZERO, |since| now.since(since));
+        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.recent.max(silence) < RECHECK_WAIT
+    }
+
+    /// A connection is using this query's path. If that is old, it is asked for again: at once if the connection waits
+    /// and the share allows, and otherwise when there is share to spare.
+    pub fn recheck(&mut self, evidence: &Evidence, query: PathQuery, is_awaited: bool, now: Moment) {
+        self.upkeep.note_use(query, now);
+        let Some(key) = self.upkeep.key(query).filter(|key| evidence.is_old(key, now)) else { return };
+        if is_awaited && self.may_ask_first(evidence, now) {
+            return self.ask_again(evidence, key, now);
+        }
+        self.rechecks.push_back(key);
+        if self.rechecks.len() > MOST_WAITING_RECHECKS {
+            self.rechecks.pop_front();
+        }
     }
 
     /// The asker gets one reply: at once, or when the peer or the SA has given one.
@@ -92,9 +166,7 @@ impl<Q> Server<Q> {
                 if self.upkeep.hear(evidence.own, request, asked_at, result, now) {
                     self.routes.table_changed(now);
                 }
-                if request == SaRequest::ClassPortInfo {
-                    self.follow_qos(evidence, now);
-                }
+                self.admit_again(evidence, now);
             }
         }
     }
@@ -110,6 +182,23 @@ impl<Q> Server<Q> {
         if self.upkeep.awaits_table(now) {
             evidence.window(self.upkeep.gid(), now).excuse_silence(now);
         }
+        if self.awaits_map_until.is_some_and(|until| now >= until) {
+            self.upkeep.stop_awaiting_survey();
+            self.admit_again(evidence, now);
+        }
+        while now >= self.next_recheck_at()
+            && let Some(key) = self.rechecks.pop_back()
+        {
+            if evidence.is_old(&key, now) {
+                self.ask_again(evidence, key, now);
+            }
+        }
+        if now >= self.arp.due_at() {
+            let awaited: BTreeSet<_> = self.held.values().map(|held| held.query.ends.dgid).collect();
+            let sa_reply = evidence.window(self.upkeep.gid(), now).traffic.timing(now).recent;
+            self.arp.step(sa_reply, |peer| awaited.contains(&peer), now);
+        }
+        self.review_ipoib(evidence, now);
         self.routes.step(evidence, polled_at, now);
         while let Some(request) = self.upkeep.take_due(evidence.own, now) {
             sa.submit(request, None);
@@ -131,13 +220,18 @@ impl<Q> Server<Q> {
                 Action::Cancel(probe) => return Some(Order::Cancel(probe)),
                 Action::Answer(number, answer) => {
                     if let Some(held) = self.held.remove(&number) {
-                        return Some(Order::Reply(held.asker, answer.ok().map(|usable| usable.record)));
+                        self.reply(held.asker, &held.query, answer.ok().map(|usable| usable.record));
                     }
                 }
+                Action::Recheck(query, is_awaited) => self.recheck(evidence, query, is_awaited, now),
                 // These are for a library's requests.
                 Action::AskItself(..) | Action::Hurry(_) => {}
                 Action::Count(counter) => evidence.own.counters().add(counter, 1),
             }
+        }
+        if let Some((neighbour, guess)) = self.arp.next_order() {
+            evidence.own.counters().add(Counter::MapArpRequests, guess.is_some().into());
+            return Some(Order::Arp(neighbour, guess));
         }
         self.replies.pop_front().map(|(asker, path)| Order::Reply(asker, path))
     }
@@ -153,6 +247,13 @@ impl<Q> Server<Q> {
     /// The kernel does not say how long its caller would wait, so we take the usual timeout. Once the SA has
     /// been silent for that long, the kernel is left to ask for itself.
     fn admit(&mut self, evidence: &Evidence, number: u64, (asker, query, since): (Q, PathQuery, Moment), now: Moment) {
+        if self.upkeep.will_guess(&query, now)
+            && !self.upkeep.key(query).is_some_and(|key| evidence.own_entry_expires(&key).is_some())
+        {
+            self.awaits_map_until.get_or_insert(now + LONGEST_SURVEY_SILENCE);
+            self.held.insert(number, HeldQuery { asker, query, key: None, since });
+            return;
+        }
         // The kernel takes no refusal from us. It asks again, so a second query of ours would be wasted.
         let was_refused = |key: &PathKey| {
             evidence.own.get(key).is_some_and(|entry| entry.record.is_none())
@@ -162,11 +263,61 @@ impl<Q> Server<Q> {
             return self.replies.push_back((asker, None));
         };
         let request = RouteRequest::new(Caller::Kernel, Timeout::USUAL, since);
-        if let Admission::Hit(usable) = self.routes.request(evidence, (number, ()), key, request, || true, now) {
-            self.replies.push_back((asker, Some(usable.record)));
+        if let Admission::Hit(usable) = self.routes.request(
+            evidence,
+            (number, ()),
+            (PathKey::new(query, key.attachment), key),
+            request,
+            || true,
+            now,
+        ) {
+            self.reply(asker, &query, Some(usable.record));
         } else {
-            self.held.insert(number, HeldQuery { asker, query, key, since });
+            self.held.insert(number, HeldQuery { asker, query, key: Some(key), since });
         }
+    }
+
+    fn reply(&mut self, asker: Q, query: &PathQuery, path: Option<CheckedPath>) {
+        // Only IPoIB names no service.
+        if let (None, Some(path)) = (query.service, &path) {
+            self.ipoib.note(path);
+        }
+        self.replies.push_back((asker, path));
+    }
+
+    fn review_ipoib(&mut self, evidence: &Evidence, now: Moment) {
+        if now.since(self.reviewed_ipoib_at) < IPOIB_REVIEW {
+            return;
+        }
+        self.reviewed_ipoib_at = now;
+        let sgid = self.upkeep.gid();
+        let key_of = |dgid, pkey| {
+            self.upkeep
+                .key(PathQuery { class: Class::Traffic(0), ..PathQuery::general(Endpoints { sgid, dgid, pkey }) })
+        };
+        let stale = self.ipoib.take_stale(evidence.own, key_of);
+        evidence.own.counters().add(Counter::IpoibStalePaths, stale.len() as u64);
+        if let Some(first) = stale.first() {
+            log::warn!(
+                "IPoIB keeps {} paths that have changed, such as that to {first}, until its link is set down and up",
+                stale.len()
+            );
+        }
+    }
+
+    /// Rechecks that nobody waits for leave most of the spare queries to those that somebody does.
+    fn next_recheck_at(&self) -> Moment {
+        if self.rechecks.is_empty() {
+            Moment::NEVER
+        } else {
+            self.upkeep.pacer.next_spare_query_at(MOST_SPARE_QUERIES - 1)
+        }
+    }
+
+    fn ask_again(&mut self, evidence: &Evidence, key: PathKey, now: Moment) {
+        self.upkeep.pacer.spend_spare_query(now);
+        evidence.own.counters().add(Counter::Rechecks, 1);
+        self.routes.refresh(evidence, key, (), now);
     }
 
     /// The kernel has asked the SA itself about these, or their ids are gone.
@@ -193,10 +344,11 @@ impl<Q> Server<Q> {
         self.routes.report(evidence, query, outcome, now);
     }
 
-    /// Whether QoS is on decides which queries share a key.
-    fn follow_qos(&mut self, evidence: &Evidence, now: Moment) {
+    /// What the upkeep learns decides which queries share a key, and which wait for the map.
+    fn admit_again(&mut self, evidence: &Evidence, now: Moment) {
         let outdated: Vec<_> =
-            self.held.extract_if(.., |_, held| self.upkeep.key(held.query) != Some(held.key)).collect();
+            self.held.extract_if(.., |_, held| held.key.is_none() || self.upkeep.key(held.query) != held.key).collect();
+        self.awaits_map_until = None;
         for (number, HeldQuery { asker, query, since, .. }) in outdated {
             self.routes.withdraw(number);
             self.admit(evidence, number, (asker, query, since), now);

@@ -1,7 +1,7 @@
 //! How the SA's reply gets into a table, whoever asked for it.
 
 use tables::counters::Counter;
-use tables::{Entry, Kind, Lifetime, PathTable};
+use tables::{Entry, Kind, Lifetime, Origin, PathTable};
 use wire::{CheckedPath, Moment, PathFault, PathKey};
 
 /// What storing an entry did.
@@ -25,6 +25,9 @@ pub fn store(table: &PathTable, key: &PathKey, entry: Entry, now: Moment) -> Sto
     let essentials = |path: Option<CheckedPath>| path.map(|path| path.essentials());
     match old {
         Some(old) if old.record.is_some() && essentials(old.record) != essentials(entry.record) => {
+            if table.kind == Kind::System && old.origin == Origin::Secondhand {
+                table.counters().add(Counter::MapWrongGuesses, 1);
+            }
             // Users may have copies of the old path. A copy of one that lasts only for `ttl` ends as soon.
             if table.kind == Kind::System && old.lifetime != Lifetime::Ttl {
                 table.note_peer_change(key.ends.dgid, now);

@@ -44,10 +44,12 @@ impl Evidence<'_> {
         Some(Window { traffic: self.system?.existing_traffic(port)?, tick: self.rules.tick })
     }
 
-    /// Whether a service is running, and has a query or probe in flight on this port.
+    /// Whether a service is running, and is holding queries or has one in flight on this port.
     pub(crate) fn is_service_busy(&self, port: Gid, now: Moment) -> bool {
-        let traffic = self.live_service(now).and_then(|system| system.existing_traffic(port));
-        traffic.is_some_and(|traffic| traffic.queries().in_flight() + traffic.probes().in_flight() != 0)
+        let has_in_flight = |traffic: PortTraffic| traffic.queries().in_flight() + traffic.probes().in_flight() != 0;
+        self.live_service(now).is_some_and(|system| {
+            system.heartbeat().is_holding || system.existing_traffic(port).is_some_and(has_in_flight)
+        })
     }
 }
 

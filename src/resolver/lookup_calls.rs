@@ -32,6 +32,10 @@ impl LookupCalls {
 
     /// Starts to find the target's path, in the background.
     pub fn start(self, target: &Target, need: Need) -> Arc<Progress> {
+        self.begin(target, Some(need))
+    }
+
+    fn begin(self, target: &Target, need: Option<Need>) -> Arc<Progress> {
         let mut work = self.background.lock_after_loading();
         if work.keep_watching().is_err() {
             return Progress::failed(Failure::Unavailable("the helper thread cannot be started"));
@@ -69,22 +73,44 @@ impl LookupCalls {
         deadline: Moment,
         mut report: impl FnMut(T, &Progress),
     ) -> Vec<T> {
-        self.prepare_devices(&Port::with_sa().filter(|port| port.subnet().is_some()).collect::<Vec<_>>());
         let (began, mut found) = (clock::now(), Vec::new());
-        let mut unstarted = targets.map(|(tag, target)| (tag, target, self.start(&target, Need::Hint)));
-        let mut started: VecDeque<_> = unstarted.by_ref().take(AddressEngine::MOST_QUEUED / 2).collect();
-        while let Some((tag, target, progress)) = started.pop_front() {
-            self.wait_until(deadline, || progress.outcome().is_some());
+        self.look_up_all(targets, Some(Need::Hint), deadline, |tag, target, progress| {
             let located = progress.located().filter(|_| matches!(progress.outcome(), Some(Ok(_))));
-            found.extend(located.and_then(|at| at.location.key(&target)).map(|key| (tag, key)));
-            report(tag, &progress);
-            started.extend(unstarted.next());
-        }
+            found.extend(located.and_then(|at| at.location.key(target)).map(|key| (tag, key)));
+            report(tag, progress);
+        });
         // The lock keeps the table from being replaced while we write to it.
         let _work = self.background.lock();
         let Some(evidence) = self.background.caches.evidence() else { return Vec::new() };
         found.retain(|(_, key)| !evidence.keep_prefetched(&evidence.shared_key(key), began, clock::now()));
         found.into_iter().map(|(tag, _)| tag).collect()
+    }
+
+    /// The same for their neighbours alone. No lookup ends with a path.
+    pub fn locate<T>(
+        self,
+        targets: impl Iterator<Item = (T, Target)>,
+        deadline: Moment,
+        mut report: impl FnMut(T, &Progress),
+    ) {
+        self.look_up_all(targets, None, deadline, |tag, _, progress| report(tag, progress));
+    }
+
+    fn look_up_all<T>(
+        self,
+        targets: impl Iterator<Item = (T, Target)>,
+        need: Option<Need>,
+        deadline: Moment,
+        mut report: impl FnMut(T, &Target, &Progress),
+    ) {
+        self.prepare_devices(&Port::with_sa().filter(|port| port.subnet().is_some()).collect::<Vec<_>>());
+        let mut unstarted = targets.map(|(tag, target)| (tag, target, self.begin(&target, need)));
+        let mut started: VecDeque<_> = unstarted.by_ref().take(AddressEngine::MOST_QUEUED / 2).collect();
+        while let Some((tag, target, progress)) = started.pop_front() {
+            self.wait_until(deadline, || progress.outcome().is_some());
+            report(tag, &target, &progress);
+            started.extend(unstarted.next());
+        }
     }
 
     /// Starts the helper, and catches up on events. False if the host has no port with an SA.

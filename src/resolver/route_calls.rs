@@ -8,7 +8,7 @@ use drivers::clock;
 use drivers::service_socket::ServiceRequest;
 use drivers::sys::thread::{is_real_time, nap};
 use drivers::ucma::KernelId;
-use engine::{Caller, Lesson, Need, Outcome, RouteRequest, Timeout};
+use engine::{Caller, Lesson, Need, Outcome, RouteRequest, Timeout, Usable};
 use tables::{Kind, Lifetime};
 use wire::{Endpoints, Moment, PathRecord, Target};
 
@@ -45,6 +45,11 @@ impl RouteCalls {
         };
         let Some(key) = connection.key(state.tos, attachment) else { return Cached::NotOurs };
         match caches.usable_path(&key, Need::Connection, now) {
+            Some(Usable { table: Some(Kind::System), .. })
+                if caches.evidence().is_some_and(|evidence| evidence.has_news(&key, now)) =>
+            {
+                Cached::Miss
+            }
             Some(usable) if !state.is(IdState::WAITING) => {
                 for counter in usable.hit_counters(Kind::User) {
                     caches.count_hit(counter);
@@ -73,7 +78,7 @@ impl RouteCalls {
         work.keep_watching().ok()?;
         // Catching up on events may have changed the attachment.
         let attachment = work.watch().attachment(caches, Some(connection.port), &connection.ends)?;
-        let key = caches.evidence()?.shared_key(&connection.key(state.tos, attachment)?);
+        let key = connection.key(state.tos, attachment)?;
 
         let is_real_time = is_real_time();
         let caller = match (is_promised, is_real_time) {

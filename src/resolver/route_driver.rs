@@ -37,6 +37,7 @@ pub enum Notice {
 /// A request, with all that is needed to make it again.
 #[derive(Clone, Copy)]
 pub struct Route {
+    /// The caller's own, before any sharing.
     pub key: PathKey,
     pub target: Target,
     pub request: RouteRequest,
@@ -84,7 +85,14 @@ impl RouteDriver {
         now: Moment,
     ) -> Admission {
         let can_finish = || can_finish(&self.private_ids);
-        self.engine.request(evidence, (client, route.target), route.key, route.request, can_finish, now)
+        self.engine.request(
+            evidence,
+            (client, route.target),
+            (route.key, evidence.shared_key(&route.key)),
+            route.request,
+            can_finish,
+            now,
+        )
     }
 
     pub fn withdraw(&mut self, client: Client) {
@@ -130,6 +138,9 @@ impl RouteDriver {
                 Action::AskItself(query, Client::Lookup(_)) => self.report(caches, query, Outcome::Abandoned),
                 Action::Hurry(timeout) => {
                     let _ = ServiceRequest::Hurry(timeout.0.as_millis() as u16).send(&caches.settings.service_dir);
+                }
+                Action::Recheck(query, is_awaited) => {
+                    let _ = ServiceRequest::Recheck(query, is_awaited).send(&caches.settings.service_dir);
                 }
                 Action::Count(counter) => caches.count(counter),
                 Action::Answer(client, answer) => return Some(Notice::Answer(client, answer)),

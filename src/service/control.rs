@@ -1,4 +1,4 @@
-//! The socket on which any user may report a failed connection or a short timeout.
+//! The socket on which any user may report a failed connection, a short timeout or the use of a path.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -15,7 +15,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg,
 use drivers::clock;
 use drivers::service_socket::{ServiceRequest, socket_path};
 use engine::Timeout;
-use wire::{Endpoints, Moment};
+use wire::{Endpoints, Moment, PathQuery};
 
 /// For each user. A check costs the SA one query.
 const MOST_PER_SECOND: u32 = 20;
@@ -27,6 +27,7 @@ const MOST_PER_ROUND: usize = 256;
 pub struct Requests {
     pub flush: bool,
     pub suspects: Vec<Endpoints>,
+    pub rechecks: Vec<(PathQuery, bool)>,
     pub shortest_timeout: Option<Timeout>,
 }
 
@@ -66,6 +67,8 @@ impl Control {
                     requests.shortest_timeout =
                         Some(requests.shortest_timeout.map_or(timeout, |other| other.min(timeout)));
                 }
+                // The share of the SA bounds what these cost.
+                ServiceRequest::Recheck(query, is_awaited) => requests.rechecks.push((query, is_awaited)),
                 ServiceRequest::Suspect(ends) => {
                     let spent = self.spent.entry(user).or_default();
                     *spent += 1;

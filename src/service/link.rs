@@ -12,6 +12,8 @@ use drivers::private_ids::PrivateIds;
 use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
 use drivers::verbs::PortEvents;
+use engine::arp::Neighbour;
+use engine::map::MapAddress;
 use engine::upkeep::{Pacer, PortFacts, TRAPS, Upkeep};
 use engine::{Order, Server};
 use wire::Moment;
@@ -23,6 +25,8 @@ pub struct PortLink {
     session: Session,
     private_ids: PrivateIds,
     pub server: Server<KernelQuery>,
+    /// For the service to send: each to one port, or else to all.
+    pub arp_requests: Vec<(Neighbour, Option<MapAddress>)>,
 }
 
 impl PortLink {
@@ -40,8 +44,12 @@ impl PortLink {
             subnet,
             partitions: pkeys.filter_map(|pkey| Some((pkey, port.attachment(pkey)?))).collect(),
             hears_traps: session.hears_traps(),
+            rate_gbps: port.rate_gbps(),
+            qos_ports: shared.rules.qos_ports,
         };
-        Ok(Self { session, private_ids, server: Server::new(Upkeep::new(facts, pacer, &shared.table, clock::now())) })
+        let mut upkeep = Upkeep::new(facts, pacer, &shared.table, clock::now());
+        upkeep.set_map(&shared.table, shared.map.clone(), clock::now());
+        Ok(Self { session, private_ids, server: Server::new(upkeep), arp_requests: Vec::new() })
     }
 
     pub fn fds(&self) -> impl Iterator<Item = RawFd> {
@@ -92,7 +100,7 @@ impl PortLink {
         }
     }
 
-    fn act(&mut self, shared: &Shared) {
+    pub fn act(&mut self, shared: &Shared) {
         loop {
             for (transaction, outcome) in self.private_ids.take_outcomes() {
                 self.server.report(&shared.evidence(), transaction, outcome, clock::now());
@@ -101,6 +109,7 @@ impl PortLink {
                 None => return,
                 Some(Order::Probe(transaction, ends, path)) => self.private_ids.probe(transaction, ends, path),
                 Some(Order::Cancel(transaction)) => self.private_ids.cancel(transaction),
+                Some(Order::Arp(neighbour, guess)) => self.arp_requests.push((neighbour, guess)),
                 Some(Order::Reply(asker, path)) => shared.kernel.reply(&asker, path),
             }
         }

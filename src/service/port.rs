@@ -101,11 +101,10 @@ impl ServedPort {
         self.opens_at = clock::now() + pause;
     }
 
-    pub fn set_service_ttl(&mut self, service_ttl: Duration, shared: &Shared) {
-        if service_ttl != self.pacer.service_ttl {
-            self.end_link(shared, Duration::ZERO);
-            self.pacer.service_ttl = service_ttl;
-        }
+    /// Begins another link, which has the settings as they are now.
+    pub fn start_over(&mut self, shared: &Shared) {
+        self.end_link(shared, Duration::ZERO);
+        (self.pacer.ttl, self.pacer.service_ttl) = (shared.settings.ttl, shared.settings.service_ttl);
     }
 
     pub fn leave(&mut self, shared: &Shared) {

@@ -110,6 +110,12 @@ impl World {
                     service.server.hurry(timeout, self.timeline.now);
                 }
             }
+            Action::Recheck(query, is_awaited) => {
+                if let Some(service) = &mut self.hosts[rank.0].service {
+                    service.server.recheck(&service.evidence(), query, is_awaited, self.timeline.now);
+                    self.timeline.wake(Driver::Service(rank.0), &mut service.wakes_at, self.timeline.now);
+                }
+            }
             Action::Cancel(transaction) => {
                 if let Some(number) = self.private_ids.remove(&(rank, transaction)) {
                     self.cancel(number);

@@ -1,8 +1,11 @@
 //! The truth: where each node is, and what the path to it is.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::SystemTime;
 
 use engine::arp::{Link, Neighbour};
+use engine::map::{FabricMap, MapAddress, MapPartition};
+use engine::upkeep::GivenMap;
 use wire::{
     Attachment, Class, Endpoints, Gid, Lid, PKey, PathKey, PathQuery, PathRecord, PortSpace, ServiceId, Subnet,
     Technology,
@@ -48,6 +51,25 @@ impl Fabric {
         Neighbour { ip: Ipv4Addr::from_bits(peer as u32).into(), link }
     }
 
+    pub(crate) fn peer_at(ip: IpAddr) -> usize {
+        match ip {
+            IpAddr::V4(ip) => ip.to_bits() as usize,
+            IpAddr::V6(ip) => ip.to_bits() as usize,
+        }
+    }
+
+    pub(crate) fn address(peer: usize) -> MapAddress {
+        MapAddress { ip: Self::neighbour(0, peer).ip, gid: Self::gid(peer), queue_pair: 2 }
+    }
+
+    /// As the last node would make it now.
+    pub fn map(&self) -> GivenMap {
+        let nodes = self.nodes.len();
+        let paths = || (0..nodes).filter_map(|peer| self.path(Self::key(nodes - 1, peer).query().template()));
+        let partitions = vec![MapPartition::of_paths(PKey::DEFAULT, paths, (0..nodes).map(Self::address).collect())];
+        GivenMap { map: FabricMap { made_at: SystemTime::UNIX_EPOCH, partitions }.into(), is_sites: true }
+    }
+
     pub(crate) fn subnet(host: usize) -> Subnet {
         Subnet { lid: host as u32 + 1, lmc: 0, sm_lid: 1 }
     }
@@ -74,6 +96,7 @@ impl Fabric {
             qos_class_sl: u16::from(peer.sl).into(),
             mtu: PathRecord::EXACTLY | 5,
             rate: PathRecord::EXACTLY | peer.rate,
+            reversible_paths: PathRecord::REVERSIBLE,
             ..asked
         })
     }

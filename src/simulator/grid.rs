@@ -6,6 +6,7 @@ use engine::Timeout;
 use fastrand::Rng;
 
 use crate::job::{Job, JobReport};
+use crate::start::Start;
 use crate::{Contender, Guard, KernelKind, SaTraits, Setup, World};
 
 const MS: Duration = Duration::from_millis(1);
@@ -117,9 +118,13 @@ impl Cell {
             (peer.is_up, peer.ignores_probes) =
                 (self.kind != Peers::SomeDead || nth % 10 != 0, self.kind == Peers::Mute);
         }
-        let (latency, loss) = (idle.latency + self.latency_ms * MS, f64::from(self.loss_percent) / 100.0);
-        world.sa.set_traits(SaTraits { latency, loss, guard, ..SaTraits::at_rate(self.rate * hosts as f64) });
+        world.sa.set_traits(self.sa(guard));
         Job { is_cold: self.is_cold, ..job }.run(&mut world)
+    }
+
+    fn sa(self, guard: Guard) -> SaTraits {
+        let (latency, loss) = (SaTraits::IDLE.latency + self.latency_ms * MS, f64::from(self.loss_percent) / 100.0);
+        SaTraits { latency, loss, guard, ..SaTraits::at_rate(self.rate * self.hosts() as f64) }
     }
 
     fn hosts(self) -> usize {
@@ -167,7 +172,7 @@ impl Comparison {
 
     /// A peer that answers no probe costs the wait for one, in the library and again in the service.
     fn probes_wait(&self) -> Duration {
-        let wait = |timeout: Duration| (timeout / 20).clamp(2 * MS, 50 * MS) + 2 * MS;
+        let wait = |timeout: Duration| engine::usual_probe_wait(Timeout(timeout)) + 2 * MS;
         let one = wait(self.cell.timeout());
         match (self.cell.kind, self.cell.service) {
             (Peers::Unknown, _) => Duration::ZERO,
@@ -188,4 +193,20 @@ pub fn survey(cells: usize, seed: u64) -> Vec<Comparison> {
     let mut all: Vec<_> = (0..cells).map(|_| Cell::draw(&mut random).compare()).collect();
     all.sort_by(|a, b| b.badness().total_cmp(&a.badness()));
     all
+}
+
+/// So many cells that one host of the lab can run in a few seconds, each with our result there.
+pub fn for_lab(cells: usize, seed: u64) -> Vec<(Cell, JobReport)> {
+    const LONGEST: Duration = Duration::from_secs(5);
+    let mut random = Rng::with_seed(seed);
+    let fits = |cell: &Cell| {
+        let is_small = cell.peers <= 200 && cell.peers as f64 / cell.rate < LONGEST.as_secs_f64();
+        is_small && !cell.is_crowd && cell.kind == Peers::Unknown && cell.service.is_none()
+    };
+    let run = |cell: Cell| {
+        let job = Job { hosts: 1, processes: cell.processes, peers: cell.peers, timeout: cell.timeout(), is_cold: cell.is_cold };
+        (cell, Start::Plain(Contender::Library).in_lab(cell.sa(Guard::None), job))
+    };
+    let drawn = std::iter::repeat_with(|| Cell::draw(&mut random)).filter(fits).map(run);
+    drawn.filter(|(_, report)| report.took < LONGEST).take(cells).collect()
 }

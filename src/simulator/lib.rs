@@ -14,6 +14,7 @@ mod neighbours;
 mod sa;
 mod service;
 mod speed;
+pub mod start;
 mod timeline;
 pub mod week;
 mod wiring;

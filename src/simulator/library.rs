@@ -61,7 +61,8 @@ impl Process {
         self.take_port_event(view);
         view.user.catch_up();
         let request = RouteRequest::new(Caller::Id, Timeout(timeout), view.now);
-        self.engine.request(&self.evidence(view), (id, ()), key, request, || true, view.now)
+        let evidence = self.evidence(view);
+        self.engine.request(&evidence, (id, ()), (key, evidence.shared_key(&key)), request, || true, view.now)
     }
 
     pub fn request_address(

@@ -9,7 +9,7 @@ use wire::PathQuery;
 use crate::fabric::Fabric;
 use crate::kernel::Asker;
 use crate::speed::ReceiveQueue;
-use crate::timeline::{Happening, Rank};
+use crate::timeline::{Driver, Happening, Rank};
 use crate::world::World;
 
 /// The kernel broadcasts so often, this far apart.
@@ -71,7 +71,14 @@ impl World {
     pub(crate) fn solicit(&mut self, host: usize, peer: usize) {
         if !self.hosts[host].neighbours.asking.contains_key(&peer) {
             self.hosts[host].neighbours.asking.insert(peer, BROADCASTS);
-            self.take_arp_event(host, peer, ArpEvent::Retransmit);
+            match self.hosts[host].service.as_mut().filter(|service| service.map.is_some()) {
+                Some(service) => {
+                    service.server.solicit(Fabric::neighbour(host, peer), self.timeline.now);
+                    self.timeline.wake(Driver::Service(host), &mut service.wakes_at, self.timeline.now);
+                    self.timeline.after(RETRANSMIT, Happening::Arp(host, peer, ArpEvent::Retransmit));
+                }
+                None => self.take_arp_event(host, peer, ArpEvent::Retransmit),
+            }
         }
     }
 
@@ -82,7 +89,7 @@ impl World {
                 Some(left @ 1..) => {
                     *left -= 1;
                     self.timeline.after(RETRANSMIT, Happening::Arp(host, peer, event));
-                    self.broadcast(host, peer);
+                    self.send_arp(host, peer, true);
                 }
                 _ => drop(neighbours.asking.remove(&peer)),
             },
@@ -107,10 +114,13 @@ impl World {
         }
     }
 
-    fn broadcast(&mut self, host: usize, peer: usize) {
+    /// A request to one port needs the path that a reply to that port would, so it costs no other query.
+    pub(crate) fn send_arp(&mut self, host: usize, peer: usize, is_broadcast: bool) {
         let now = self.timeline.now;
-        self.arp_broadcasts += 1;
-        self.broadcasts.note(now);
+        if is_broadcast {
+            self.arp_broadcasts += 1;
+            self.broadcasts.note(now);
+        }
         if self.fabric.nodes[peer].is_up
             && self.finds_room()
             && let Some(at) = self.hosts[host].neighbours.requests.take(self.speed.arp, ReceiveQueue::FOR_IPOIB, now)
@@ -154,6 +164,13 @@ impl World {
         };
         for other in neighbours.waiting.iter().filter_map(is_given_up).collect::<Vec<_>>() {
             self.solicit(host, other);
+        }
+        if let Some(service) = &mut self.hosts[host].service {
+            service.server.learn_neighbour(
+                &service.evidence(),
+                Fabric::neighbour(host, peer).link.index,
+                Fabric::address(peer),
+            );
         }
         self.announce_neighbour(host, peer);
     }

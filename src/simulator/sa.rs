@@ -26,6 +26,7 @@ const CLASS_PORT_INFO: u8 = 0x01;
 const INFORM_INFO: u8 = 0x03;
 const SWITCH: u8 = 0x14;
 const LINK: u8 = 0x20;
+const PATH_RECORD: u8 = 0x35;
 const NO_RECORDS: u8 = 3;
 
 /// Which requests it drops.
@@ -63,6 +64,7 @@ pub struct SaModel {
     tries: BTreeMap<[u64; 2], u64>,
     /// All that the simulated hosts sent, answered or not.
     pub requests: u64,
+    pub path_queries: u64,
     pub tables: u64,
     pub subscriptions: u64,
     /// Its time spent on them, and the longest that one had to queue.
@@ -72,7 +74,7 @@ pub struct SaModel {
 
 impl SaModel {
     pub(crate) fn new(traits: SaTraits, seed: u64) -> Self {
-        let (requests, tables, subscriptions, work, longest_queue) = Default::default();
+        let (requests, path_queries, tables, subscriptions, work, longest_queue) = Default::default();
         Self {
             traits,
             is_up: true,
@@ -80,6 +82,7 @@ impl SaModel {
             seed,
             tries: BTreeMap::new(),
             requests,
+            path_queries,
             tables,
             subscriptions,
             work,
@@ -110,6 +113,7 @@ impl SaModel {
     pub(crate) fn receive(&mut self, timeline: &mut Timeline, fabric: &Fabric, number: u64, mad: Vec<u8>) {
         let (is_table, queue) = (mad[METHOD] == method::GET_TABLE, self.free_at.since(timeline.now));
         self.requests += 1;
+        self.path_queries += u64::from(mad[ATTRIBUTE] == PATH_RECORD && !is_table);
         self.tables += u64::from(is_table);
         self.subscriptions += u64::from(mad[ATTRIBUTE] == INFORM_INFO);
         self.longest_queue = self.longest_queue.max(queue);

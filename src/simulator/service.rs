@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use engine::sa_client::{MadAddress, SaClient};
-use engine::upkeep::{Pacer, PortFacts, Upkeep};
+use engine::upkeep::{GivenMap, Pacer, PortFacts, Upkeep};
 use engine::{Evidence, Rules, Server};
 use fastrand::Rng;
 use tables::{Heap, Heartbeat, Kind, PathTable};
@@ -13,8 +13,13 @@ use crate::fabric::Fabric;
 use crate::kernel::TICK;
 
 pub const SERVICE_TTL: Duration = Duration::from_secs(300);
-pub const RULES: Rules =
-    Rules { ttl: Duration::from_secs(10), grace: Duration::from_secs(600), qos_off: false, tick: TICK };
+pub const RULES: Rules = Rules {
+    ttl: Duration::from_secs(10),
+    grace: Duration::from_secs(600),
+    qos_off: false,
+    qos_ports: None,
+    tick: TICK,
+};
 
 pub struct HostService {
     pub table: &'static PathTable,
@@ -24,12 +29,13 @@ pub struct HostService {
     /// Its requests' transaction IDs, and the kernel's numbers for them.
     pub in_kernel: Vec<(u32, u64)>,
     pub wakes_at: Moment,
+    pub map: Option<GivenMap>,
 }
 
 impl HostService {
     pub fn new(host: usize, random: Rng, now: Moment) -> Self {
         let table = PathTable::new(Heap::leaked(), Kind::System).expect("the heap has room");
-        Self::open(host, Box::leak(Box::new(table)), Pacer::new(SERVICE_TTL, false, random), now)
+        Self::open(host, Box::leak(Box::new(table)), Pacer::new(RULES.ttl, SERVICE_TTL, false, random), now)
     }
 
     fn open(host: usize, table: &'static PathTable, mut pacer: Pacer, now: Moment) -> Self {
@@ -39,6 +45,8 @@ impl HostService {
             subnet: Fabric::subnet(host),
             partitions: vec![(PKey::DEFAULT, Fabric::attachment(host))],
             hears_traps: true,
+            rate_gbps: None,
+            qos_ports: None,
         };
         let client = SaClient::new(MadAddress::default(), vec![PKey::DEFAULT], pacer.random.fork());
         Self {
@@ -47,6 +55,7 @@ impl HostService {
             client,
             in_kernel: Vec::new(),
             wakes_at: Moment::NEVER,
+            map: None,
         }
     }
 
@@ -54,7 +63,23 @@ impl HostService {
     pub fn reopen(self, host: usize, now: Moment) -> (Self, Vec<u64>) {
         let evidence = self.evidence();
         let (pacer, unanswered) = self.server.close(&evidence, now);
-        (Self { in_kernel: self.in_kernel, ..Self::open(host, self.table, pacer, now) }, unanswered.collect())
+        let mut service = Self { in_kernel: self.in_kernel, ..Self::open(host, self.table, pacer, now) };
+        service.set_map(self.map, now);
+        (service, unanswered.collect())
+    }
+
+    /// The table's memory is used again, with all of its paths void.
+    pub fn after_reboot(self, host: usize, map: &GivenMap, random: Rng, now: Moment) -> Self {
+        self.table.note_change(now - Duration::from_nanos(1));
+        let pacer = Pacer::new(RULES.ttl, SERVICE_TTL, false, random);
+        let mut service = Self { in_kernel: self.in_kernel, ..Self::open(host, self.table, pacer, now) };
+        service.set_map(Some(map.clone()), now);
+        service
+    }
+
+    fn set_map(&mut self, map: Option<GivenMap>, now: Moment) {
+        self.server.upkeep.set_map(self.table, map.clone(), now);
+        self.map = map;
     }
 
     pub fn evidence(&self) -> Evidence<'static> {
@@ -68,6 +93,8 @@ impl HostService {
             until: now + RULES.ttl,
             ttl: RULES.ttl,
             service_ttl: SERVICE_TTL,
+            is_holding: self.server.is_holding(),
+            may_ask_first: self.server.may_ask_first(&self.evidence(), now),
             ..Heartbeat::default()
         };
         self.table.set_heartbeat(heartbeat);

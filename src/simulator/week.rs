@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::job::Job;
 use crate::{Contender, Incident, KernelKind, SaTraits, Setup, World};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -64,4 +65,17 @@ pub fn run(nodes: usize, hosts: usize, seed: u64) -> WeekReport {
         sa_share: world.sa.work.div_duration_f64(world.elapsed()) * nodes as f64 / hosts as f64,
         subscriptions: world.sa.subscriptions,
     }
+}
+
+/// The share of the SA in a week of jobs of six hours, between which every node reboots and starts from the map.
+pub fn share_with_reboots(nodes: usize, seed: u64) -> f64 {
+    let setup = Setup { seed, nodes, hosts: 1, contender: Contender::Service, sa: SaTraits::IDLE, kernel: KernelKind::Unlimited };
+    let mut world = World::new(setup);
+    let map = world.fabric.map();
+    while world.elapsed() < 7 * DAY {
+        world.reboot(&map);
+        Job { processes: 1, is_cold: true, ..Job::LAB }.run(&mut world);
+        world.run_for(DAY / 4);
+    }
+    world.sa.work.div_duration_f64(world.elapsed()) * nodes as f64
 }

@@ -8,6 +8,7 @@ use tables::Lifetime;
 use wire::mad::{MadHeader, SaReply, SaRequest};
 use wire::{PathQuery, PathRecord};
 
+use crate::fabric::Fabric;
 use crate::kernel::{Asker, Request, Stage};
 use crate::timeline::{Driver, Happening};
 use crate::world::{Contender, World};
@@ -178,6 +179,7 @@ impl World {
                         self.end_query(number, Ok(*path));
                     }
                 }
+                Order::Arp(neighbour, guess) => self.send_arp(host, Fabric::peer_at(neighbour.ip), guess.is_none()),
                 Order::Cancel(_) => {}
             }
         }

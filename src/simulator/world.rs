@@ -4,6 +4,7 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use engine::upkeep::GivenMap;
 use engine::{Need, Outcome, RouteError, TransactionId, Verdict};
 use fastrand::Rng;
 use tables::{Heap, Kind, PathTable};
@@ -149,6 +150,16 @@ impl World {
                     self.advance(rank);
                 }
             }
+        }
+    }
+
+    /// Each host's service starts with nothing in its table, and with this map.
+    pub fn reboot(&mut self, map: &GivenMap) {
+        for host in 0..self.hosts.len() {
+            let Some(old) = self.hosts[host].service.take() else { continue };
+            let service = old.after_reboot(host, map, self.random.fork(), self.timeline.now);
+            self.hosts[host].service = Some(service);
+            self.serve(host);
         }
     }
 

@@ -43,6 +43,10 @@ counters! {
     GraceRoutes "grace_routes" "Routes given past their ttl because the SA was silent or behind",
     PathsRefused "paths_refused" "Paths that made no sense as we read them, and were left to librdmacm",
     NeighbourMisses "neighbour_misses" "Addresses that took a turn at ARP, since the kernel did not know their neighbour",
+    MapArpRequests "map_arp_requests" "ARP requests that went to the one port that the map names",
+    MapWrongGuesses "map_wrong_guesses" "Paths and addresses that turned out not to be as the map has them",
+    Rechecks "rechecks" "Old paths that were asked for again because a connection needed them",
+    IpoibStalePaths "ipoib_stale_paths" "Paths that IPoIB still has from us, and that have since proved wrong",
 }
 
 #[derive(Clone, Copy)]

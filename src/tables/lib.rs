@@ -9,6 +9,7 @@ mod sightings;
 mod slots;
 mod space;
 mod table;
+mod told;
 mod traffic;
 
 // `table` takes its atomics and `ATTEMPTS` from here so that the loom test can supply its own.

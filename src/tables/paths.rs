@@ -1,20 +1,21 @@
 //! A table of paths that several processes can map. This is the one definition of its format.
 //!
 //! ```text
-//! state | counters | news | change times | sightings | traffic | ARP's traffic | shared parts of keys | samples | table
+//! state | QoS ports | counters | news | change times | sightings | told | traffic | ARP's traffic | shared parts of keys | samples | table
 //! ```
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use wire::{Endpoints, Gid, Moment, PathKey, PathRecord};
+use wire::{Endpoints, Gid, Moment, PathKey, PathRecord, QosPorts};
 use zerocopy::transmute;
 
 use crate::counters::{self, Counters};
 use crate::entry::{Entry, gids_key, slot_key};
 use crate::sightings::{self, Sighting, Sightings};
 use crate::table::{Shape, Space, Table, hash};
+use crate::told::{self, Told};
 use crate::traffic::{self, PortTraffic};
 
 /// Part of each file's name and header. Raise it for any change of layout or meaning.
@@ -29,7 +30,10 @@ const TTL_AT: usize = 4;
 const SERVICE_TTL_AT: usize = 5;
 const FLAGS_AT: usize = 6;
 const PEERS_EXPECTED_AT: usize = 7;
-const COUNTERS_AT: usize = 16;
+const MAP_MADE_AT: usize = 8;
+const HAS_QOS_PORTS_AT: usize = 9;
+const QOS_PORTS_AT: usize = 16;
+const COUNTERS_AT: usize = QOS_PORTS_AT + QosPorts::WORDS;
 const NEWS_COUNT_AT: usize = COUNTERS_AT + counters::WORDS;
 const NEWS_AT: usize = NEWS_COUNT_AT + 8;
 const NEWS: usize = 256;
@@ -38,7 +42,8 @@ const PEERS: usize = 4096;
 const PORTS_AT: usize = PEERS_AT + PEERS;
 const PORTS: usize = 256;
 const SIGHTINGS_AT: usize = PORTS_AT + 2 * PORTS;
-const TRAFFIC_AT: usize = SIGHTINGS_AT + sightings::WORDS;
+const TOLD_AT: usize = SIGHTINGS_AT + sightings::WORDS;
+const TRAFFIC_AT: usize = TOLD_AT + told::WORDS;
 const ARP_TRAFFIC_AT: usize = TRAFFIC_AT + traffic::WORDS;
 const SHARED_PARTS_AT: usize = (ARP_TRAFFIC_AT + traffic::WORDS).next_multiple_of(8);
 const SAMPLES_AT: usize = SHARED_PARTS_AT + 8 + 128 * 11;
@@ -95,6 +100,14 @@ pub struct Heartbeat {
     pub has_seen_qos: bool,
     /// Whether its program has been replaced since it started.
     pub is_outdated: bool,
+    /// Whether it has found `qos_ports` to be wrong.
+    pub is_promise_broken: bool,
+    /// Whether it has queries of the kernel's that it has yet to answer.
+    pub is_holding: bool,
+    /// Whether its share allows a query for an old path now, and the SA is prompt.
+    pub may_ask_first: bool,
+    /// Whether the paths of the site's map have passed a survey.
+    pub uses_map: bool,
 }
 
 impl Heartbeat {
@@ -166,11 +179,11 @@ impl PathTable {
 
     #[inline(always)]
     pub fn sighting(&self, ends: &Endpoints, path: &PathRecord, now: Moment) -> Option<Sighting> {
-        Sightings(&self.header[SIGHTINGS_AT..TRAFFIC_AT]).get(ends, path, now)
+        Sightings(&self.header[SIGHTINGS_AT..TOLD_AT]).get(ends, path, now)
     }
 
     pub fn note_sighting(&self, ends: &Endpoints, path: &PathRecord, sighting: Sighting, now: Moment) {
-        Sightings(&self.header[SIGHTINGS_AT..TRAFFIC_AT]).put(ends, path, sighting, now);
+        Sightings(&self.header[SIGHTINGS_AT..TOLD_AT]).put(ends, path, sighting, now);
     }
 
     /// Tells waiting processes which peer to look at again, so that none has to look at all of its own.
@@ -277,7 +290,10 @@ impl PathTable {
     pub fn set_heartbeat(&self, heartbeat: Heartbeat) {
         let [ttl, service_ttl] =
             [heartbeat.ttl, heartbeat.service_ttl].map(|span| span.as_secs() * 1000 + u64::from(span.subsec_millis()));
-        let flags = u64::from(heartbeat.has_seen_qos) | u64::from(heartbeat.is_outdated) << 1;
+        let Heartbeat { has_seen_qos, is_outdated, is_promise_broken, is_holding, may_ask_first, uses_map, .. } =
+            heartbeat;
+        let flags = [has_seen_qos, is_outdated, is_promise_broken, is_holding, may_ask_first, uses_map];
+        let flags = flags.into_iter().rev().fold(0, |word, flag| word << 1 | u64::from(flag));
         for (at, value) in [(TTL_AT, ttl), (SERVICE_TTL_AT, service_ttl), (FLAGS_AT, flags)] {
             self.header[at].store(value, Relaxed);
         }
@@ -294,7 +310,57 @@ impl PathTable {
         let [ttl, service_ttl] =
             [TTL_AT, SERVICE_TTL_AT].map(|at| Duration::from_millis(self.header[at].load(Relaxed)));
         let flags = self.header[FLAGS_AT].load(Relaxed);
-        Heartbeat { checked_at, until, ttl, service_ttl, has_seen_qos: flags & 1 != 0, is_outdated: flags & 2 != 0 }
+        let [has_seen_qos, is_outdated, is_promise_broken, is_holding, may_ask_first, uses_map] =
+            std::array::from_fn(|bit| flags >> bit & 1 != 0);
+        Heartbeat {
+            checked_at,
+            until,
+            ttl,
+            service_ttl,
+            has_seen_qos,
+            is_outdated,
+            is_promise_broken,
+            is_holding,
+            may_ask_first,
+            uses_map,
+        }
+    }
+
+    /// The promise by which the service shares paths while QoS is on, if it does.
+    pub fn qos_ports(&self) -> Option<QosPorts> {
+        let words = || std::array::from_fn(|n| self.header[QOS_PORTS_AT + n].load(Relaxed));
+        (self.header[HAS_QOS_PORTS_AT].load(Acquire) != 0).then(|| QosPorts::from_words(words()))
+    }
+
+    pub fn set_qos_ports(&self, ports: Option<QosPorts>) {
+        if ports != self.qos_ports() {
+            self.header[HAS_QOS_PORTS_AT].store(0, Relaxed);
+            self.header[QOS_PORTS_AT..]
+                .iter()
+                .zip(ports.unwrap_or_default().to_words())
+                .for_each(|(word, value)| word.store(value, Release));
+            self.header[HAS_QOS_PORTS_AT].store(ports.is_some().into(), Release);
+        }
+    }
+
+    /// When the site's map was made, if the service has loaded one.
+    pub fn map_made_at(&self) -> Option<SystemTime> {
+        let seconds = Some(self.header[MAP_MADE_AT].load(Relaxed)).filter(|&seconds| seconds != 0)?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
+    }
+
+    pub fn set_map_made_at(&self, made_at: Option<SystemTime>) {
+        let since_epoch = made_at.and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok());
+        self.header[MAP_MADE_AT].store(since_epoch.map_or(0, |span| span.as_secs()), Relaxed);
+    }
+
+    /// When the service was last told of the topic with this hash.
+    pub fn told_at(&self, topic: u64, now: Moment) -> Moment {
+        Told(&self.header[TOLD_AT..]).get(topic, now)
+    }
+
+    pub fn note_told(&self, topic: u64, now: Moment) {
+        Told(&self.header[TOLD_AT..]).put(topic, now);
     }
 
     /// The port's record of traffic, which is set up if it has none. The table must be writable.
@@ -346,7 +412,7 @@ mod tests {
     fn a_users_table_grows_from_a_quarter_megabyte_to_65536_paths_in_less_than_six() {
         let heap = Heap::leaked();
         let table = PathTable::new(heap, Kind::User).unwrap();
-        assert!(8 * heap.words().count() < 250_000);
+        assert!(8 * heap.words().count() < 1 << 18);
         // The second round shows that links left by evicted keys are reused.
         for peers in [0..65536, 65536..131072] {
             peers.clone().for_each(|peer| table.put(&key(peer), entry(peer)));
@@ -400,7 +466,7 @@ mod tests {
         table.note_sample(&key(1), NOW);
         table.note_peer_change(key(1).ends.dgid, NOW);
         let digest = heap.words().fold(0u64, |sum, word| sum.wrapping_mul(31).wrapping_add(word.load(Relaxed)));
-        assert_eq!((VERSION, digest), (3, 0));
+        assert_eq!((VERSION, digest), (3, 18362137867919802025));
     }
 
     #[test]

@@ -125,6 +125,11 @@ impl fmt::Display for PKey {
 }
 
 impl ServiceId {
+    /// `None` unless it is in one of rdma_cm's port spaces.
+    pub fn port(self) -> Option<u16> {
+        matches!(self.0.get() >> 16, 0x0002 | 0x0100..=0x01ff).then_some(self.0.get() as u16)
+    }
+
     /// The service that rdma_cm derives from an IP port.
     pub fn of_port(space: PortSpace, port: u16) -> Self {
         Self(U64::new(u64::from(space.0) << 16 | u64::from(port)))

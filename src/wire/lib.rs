@@ -11,6 +11,7 @@ mod moment;
 mod path;
 mod port;
 mod port_range;
+mod qos_ports;
 mod target;
 
 pub use address::{AF_IB, SockAddr};
@@ -20,4 +21,5 @@ pub use moment::Moment;
 pub use path::{Class, Endpoints, PathData, PathKey, PathQuery, PathRecord};
 pub use port::{Attachment, Subnet, Technology};
 pub use port_range::PortRange;
+pub use qos_ports::QosPorts;
 pub use target::Target;

@@ -14,6 +14,17 @@ pub struct PortRange {
 pub struct BadPortRange(String);
 
 impl PortRange {
+    /// The items of a list such as `4420, 7000 - 7007`. There is at least one, which may be empty.
+    pub fn items(list: &str) -> Vec<String> {
+        let joined = list.split('-').map(str::trim).collect::<Vec<_>>().join("-");
+        let items: Vec<_> = joined
+            .split(|c: char| c == ',' || c.is_whitespace())
+            .filter(|item| !item.is_empty())
+            .map(str::to_owned)
+            .collect();
+        if items.is_empty() { vec![String::new()] } else { items }
+    }
+
     pub fn numbers(self) -> RangeInclusive<u16> {
         self.first..=self.last
     }
@@ -24,7 +35,7 @@ impl FromStr for PortRange {
 
     fn from_str(text: &str) -> Result<Self, BadPortRange> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
-        match (first.trim().parse(), last.trim().parse()) {
+        match (first.parse(), last.parse()) {
             (Ok(first), Ok(last)) if first <= last => Ok(Self { first, last }),
             _ => Err(BadPortRange(text.chars().take(40).collect())),
         }

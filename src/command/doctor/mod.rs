@@ -1,8 +1,11 @@
 //! `rdmaresolve doctor`.
 
 mod caches;
+mod map;
 mod network;
 mod ports;
+mod qos;
+mod qos_policy;
 mod software;
 
 use std::io::Write;
@@ -52,6 +55,7 @@ impl Doctor {
         network::check_ipoib(&mut findings);
         caches::check_user_table(&mut findings, &settings);
         caches::check_service(&mut findings, &settings);
+        map::check_map(&mut findings, &settings);
         caches::check_ibacm(&mut findings);
         network::check_neighbours(&mut findings);
 

@@ -8,6 +8,7 @@ use drivers::verbs::PortEvents;
 use wire::mad::SaRequest;
 use wire::{CheckedPath, Endpoints, Lid, PKey, Target};
 
+use super::qos::check_qos;
 use super::{Findings, PROBLEM, WARNING};
 use crate::output::{path_text, time};
 use crate::{devices, truth};
@@ -72,11 +73,13 @@ fn check_active_port(findings: &mut Findings, settings: &Settings, port: &Port) 
     if answered.is_ok() && devices::rdma_cm_fault().is_none() {
         check_route(findings, port, ends);
     }
+    if answered.is_ok() {
+        check_qos(findings, settings, port, session.as_mut());
+    }
     match answered {
         Ok(_) if truth.is_direct => {
             findings.fine(port, format!("the SA answers in {}", time(took)));
             if let Some(session) = &mut session {
-                check_qos(findings, settings, port, session);
                 let ports = top_lid(session, subnet.lid).map_or(0, |top| top.get() >> subnet.lmc);
                 findings.fabric_ports = findings.fabric_ports.max(ports.into());
             }
@@ -114,27 +117,6 @@ fn check_route(findings: &mut Findings, port: &Port, ends: Endpoints) {
         "Report this with the output of `uname -r`. A refused path is left to librdmacm, so programs connect but gain \
          little. Set `disable yes` if the two paths merely differ.",
     );
-}
-
-fn check_qos(findings: &mut Findings, settings: &Settings, port: &Port, session: &mut Session) {
-    let reply = truth::request(session, SaRequest::ClassPortInfo).ok();
-    match (reply.and_then(|reply| reply.qos_is_on()), settings.qos_off) {
-        _ if port.technology.paths_depend_on_service() => {}
-        (Some(true), true) => findings.flag(
-            PROBLEM,
-            port,
-            "`qos off` is set, but the SA has QoS on, so connections can get another service's SL",
-            "Remove `qos off` from the settings, and unset RDMARESOLVE_QOS.",
-        ),
-        (Some(true), false) => findings.fine(port, "the SA has QoS on, so `qos off` would not be safe"),
-        (Some(false), true) => findings.fine(port, "the SA has QoS off, as `qos off` assumes"),
-        (Some(false), false) => findings.fine(
-            port,
-            "the SA has QoS off, so `qos off` would be safe. Without the service, it makes one query serve all \
-             of a peer's port numbers: for MPI, one in place of one for each rank on the peer",
-        ),
-        (None, _) => {}
-    }
 }
 
 /// The highest LID in use, by the switch that this port is cabled to.

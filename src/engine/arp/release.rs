@@ -104,14 +104,16 @@ fn deadline(evidence: &Evidence, request: &ArpRequest, now: Moment) -> Moment {
     match evidence.services_window(port).filter(|_| evidence.is_service_busy(port, now)) {
         // The peer's query waits its turn at the peer's service, as queries do here.
         Some(served) => {
-            served.counts_silence_from(now).clamp(silent_from, silent_from + LONGEST_HOLD) + request.timeout.max(Timeout::SHORTEST_AT_SERVICE).0
+            served.counts_silence_from(now).clamp(silent_from, silent_from + LONGEST_HOLD)
+                + request.timeout.max(Timeout::SHORTEST_AT_SERVICE).0
         }
         None => silent_from + request.timeout.0,
     }
 }
 
 fn time_left(evidence: &Evidence, request: &ArpRequest, is_solicited: bool, now: Moment) -> Duration {
-    let (timing, timeout) = (evidence.arp_window(request.neighbour.link.port, now).traffic.timing(now), request.timeout.0);
+    let (timing, timeout) =
+        (evidence.arp_window(request.neighbour.link.port, now).traffic.timing(now), request.timeout.0);
     let silence = timing.silent_since.map_or(Duration::ZERO, |since| now.since(since));
     let left = if !timing.recent.is_zero() && timing.recent.max(silence) < timeout / 10 {
         // A live peer needs little time, so a dead one's error need not be later than stock's.

@@ -73,8 +73,12 @@ impl Rig {
     }
 
     pub fn ask(&mut self, peer: u8) -> ArpAdmission {
-        let request =
-            ArpRequest { neighbour: neighbour(peer), timeout: Timeout::USUAL, since: self.now, has_fallback: self.has_fallback };
+        let request = ArpRequest {
+            neighbour: neighbour(peer),
+            timeout: Timeout::USUAL,
+            since: self.now,
+            has_fallback: self.has_fallback,
+        };
         let admission = self.engine.request(&self.host.evidence(), (peer, peer), request, || true, self.now);
         self.act();
         admission

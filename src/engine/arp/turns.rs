@@ -62,6 +62,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         wanted.waiters.insert(who, request);
         self.held.insert(who, id);
         self.next_review = self.next_review.min(since + timeout.0);
+        self.step_by(now + self.poll_interval());
         self.dispatch(evidence, now);
         ArpAdmission::Held
     }
@@ -111,7 +112,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 Claim::WindowFull => {
                     // A process that needs one neighbour goes before one that needs many, but takes no turn that is free.
                     let goes_first = self.wanted.len() == 1 && slots.in_flight() >= window.size(now);
-                    let is_next = now.since(self.progressed_at) > STARVED && !slots.is_reserved_for_another(self.process, now, RESERVATION);
+                    let is_next = now.since(self.progressed_at) > STARVED
+                        && !slots.is_reserved_for_another(self.process, now, RESERVATION);
                     if goes_first || is_next {
                         slots.reserve(self.process, now);
                     }
@@ -194,7 +196,8 @@ mod tests {
     #[test]
     fn a_caller_that_could_not_be_released_goes_at_once() {
         let mut rig = Rig::new();
-        let request = ArpRequest { neighbour: neighbour(9), timeout: Timeout::USUAL, since: START, has_fallback: false };
+        let request =
+            ArpRequest { neighbour: neighbour(9), timeout: Timeout::USUAL, since: START, has_fallback: false };
         assert_eq!(rig.engine.request(&rig.host.evidence(), (9, 9), request, || false, START), ArpAdmission::Go);
         assert!(rig.engine.is_idle());
     }

@@ -11,25 +11,28 @@ use super::pending::{Waiter, id_of};
 use super::state::RouteEngine;
 use super::transactions::Purpose;
 use crate::judge::{Evidence, Need, Verdict};
+use crate::rechecks::RECHECK_WAIT;
 use crate::timeout::Timeout;
 use crate::window::LONGEST_REPLY;
 
 const REFRESH_TIMEOUT: Timeout = Timeout(Duration::from_secs(4));
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
-    /// `key` is a [shared](Evidence::shared_key) one. `can_finish` says whether the driver could give an id its
+    /// `exact` is the caller's own key, and its answer is kept under `key`. `can_finish` says whether the driver could give an id its
     /// event later. Finding that out takes system calls, so it is called only if it matters.
     pub fn request(
         &mut self,
         evidence: &Evidence,
         (who, how): (W, H),
-        key: PathKey,
+        (exact, key): (PathKey, PathKey),
         request: RouteRequest,
         can_finish: impl FnOnce() -> bool,
         now: Moment,
     ) -> Admission {
         let RouteRequest { caller, timeout, since } = request;
+        let awaits_recheck_until = self.tell_service(evidence, &exact, &key, &request, now);
         let is_miss = match evidence.judge(&key, caller.need(), since, now) {
+            Verdict::Use(_) if now < awaits_recheck_until => false,
             Verdict::Use(usable) => {
                 self.count_for(&request, now, usable.hit_counters(evidence.own.kind));
                 return Admission::Hit(usable);
@@ -52,7 +55,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             evidence,
             (who, how),
             key,
-            Waiter { request, is_miss, counts_silence_from: is_miss.then_some(since) },
+            Waiter { request, is_miss, counts_silence_from: is_miss.then_some(since), awaits_recheck_until },
             now,
         );
         Admission::Held
@@ -63,6 +66,25 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         self.step_by(now);
         self.pending.get_or_add(key, how, REFRESH_TIMEOUT).refresh_until = Some(now + LONGEST_REPLY);
         self.review(evidence, &id_of(&key), None, now);
+    }
+
+    /// Returns until when the request waits for the SA's word on an old path. One that is part of a burst does not.
+    fn tell_service(
+        &mut self,
+        evidence: &Evidence,
+        exact: &PathKey,
+        key: &PathKey,
+        request: &RouteRequest,
+        now: Moment,
+    ) -> Moment {
+        if request.caller.need() != Need::Connection || !evidence.has_news(exact, now) {
+            return Moment::PAST;
+        }
+        evidence.note_told(exact, now);
+        let is_lone = self.pending.is_empty() && now.since(self.times.last_request) > 2 * RECHECK_WAIT;
+        let waits = is_lone && evidence.may_ask_first(now) && evidence.is_old(key, now);
+        self.actions.push_back(Action::Recheck(exact.query(), waits));
+        if waits { now + RECHECK_WAIT.min(request.timeout.0 / 4) } else { Moment::PAST }
     }
 
     fn may_hold(&self, caller: Caller, can_finish: impl FnOnce() -> bool, now: Moment) -> bool {
@@ -129,7 +151,7 @@ mod tests {
     use Counter::{RouteHits, RouteMisses};
 
     use super::*;
-    use crate::fixtures::{MS, START, key};
+    use crate::fixtures::{MS, START, changed_path, key, path, served_key};
     use crate::routes::rig::{Rig, peers};
 
     fn kind(admission: Admission) -> &'static str {
@@ -190,7 +212,7 @@ mod tests {
         let mut rig = Rig::new();
         rig.ask_as(Caller::Lookup(Need::Hint), 8, true);
         let again = RouteRequest::new(Caller::Id, Timeout::USUAL, START - MS);
-        rig.engine.request(&rig.host.evidence(), (7, ()), key(9), again, || true, START);
+        rig.engine.request(&rig.host.evidence(), (7, ()), (key(9), key(9)), again, || true, START);
         rig.act();
         assert_eq!(rig.counted([RouteMisses]), [0]);
     }
@@ -203,5 +225,42 @@ mod tests {
         assert!(peers(&rig.queries) == [9] && !rig.engine.holds_any() && !rig.engine.is_idle());
         rig.reply(0);
         assert!(rig.engine.is_idle() && rig.answers.is_empty());
+    }
+
+    /// A service whose paths to peers 8 and 9 are old, and which would ask first.
+    fn with_old_paths() -> Rig {
+        let rig = Rig::with_service();
+        let system = rig.host.system();
+        for peer in [8, 9] {
+            let entry =
+                tables::Entry::from_sa(Some(path(peer)), START - 900_000 * MS, tables::Lifetime::WhileSamplesAgree);
+            system.put(&served_key(peer), entry);
+            rig.host.sight(peer, true, START);
+        }
+        system.note_sample(&served_key(9), START);
+        system.set_heartbeat(tables::Heartbeat { may_ask_first: true, ..system.heartbeat() });
+        rig
+    }
+
+    #[test]
+    fn a_lone_connection_waits_a_moment_for_the_sas_word_on_an_old_path_and_a_burst_does_not() {
+        let mut rig = with_old_paths();
+        assert!(matches!([rig.ask(9), rig.ask(8)], [Admission::Held, Admission::Hit(_)]));
+        rig.run_to(100);
+        assert_eq!((&rig.rechecks[..], &rig.answers[..]), (&[true, false][..], &[(50, 1, Ok(9))][..]));
+    }
+
+    #[test]
+    fn it_takes_the_new_path_as_soon_as_the_service_has_it() {
+        let mut rig = with_old_paths();
+        rig.ask(9);
+        rig.run_to(5);
+        let moved = changed_path(9, |path| path.dlid = wire::Lid(90.into()));
+        rig.host
+            .system()
+            .put(&served_key(9), tables::Entry::from_sa(Some(moved), rig.now, tables::Lifetime::ServiceTtl));
+        rig.host.system().announce(key(9).ends.dgid);
+        rig.run_to(100);
+        assert_eq!(rig.answers, [(6, 1, Ok(90))]);
     }
 }

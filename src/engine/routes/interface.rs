@@ -2,7 +2,7 @@
 
 use tables::Lifetime;
 use tables::counters::Counter;
-use wire::{CheckedPath, Moment, PathFault, PathKey, PathRecord};
+use wire::{CheckedPath, Moment, PathFault, PathKey, PathQuery, PathRecord};
 
 use crate::judge::{Need, Usable};
 use crate::timeout::Timeout;
@@ -108,6 +108,9 @@ pub enum Action<W, H> {
     Probe(TransactionId, PathKey, CheckedPath),
     /// Tell the service that a caller has this timeout.
     Hurry(Timeout),
+    /// Tell the service that a connection is using this query's path, which is old or shared by promise. With `true`,
+    /// the connection waits a moment for the SA's answer.
+    Recheck(PathQuery, bool),
     /// Nothing more need be reported of this transaction.
     Cancel(TransactionId),
     Answer(W, Result<Usable, RouteError>),

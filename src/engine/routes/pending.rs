@@ -17,6 +17,8 @@ pub struct Waiter {
     pub is_miss: bool,
     /// The SA's silence before this does not count towards its timeout. `None` until it needs the SA.
     pub counts_silence_from: Option<Moment>,
+    /// Until then it does not take an old path, since the SA is being asked again.
+    pub awaits_recheck_until: Moment,
 }
 
 /// Each port has these queues, which are served in this order.
@@ -35,6 +37,8 @@ pub struct Queues {
     pub probe: Option<CheckedPath>,
     pub urgent: bool,
     pub background: bool,
+    /// It is in no queue on that account, but is still pending.
+    pub awaits_recheck: bool,
 }
 
 impl Queues {

@@ -11,6 +11,7 @@ use super::interface::{Action, RouteError, RouteRequest};
 use super::pending::{PathId, Queues, Waiter};
 use super::state::RouteEngine;
 use crate::judge::{Evidence, Need, Usable, Verdict};
+use crate::probe_timer;
 use crate::timeout::Timeout;
 use crate::window::LONGEST_REPLY;
 
@@ -22,8 +23,9 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         let key = path.key;
         let silent_since = evidence.window(key.ends.sgid, now).silent_since(now);
         let sa_silent_from = counts_silence_from(evidence, &key, now);
+        let has_service = evidence.live_service(now).is_some();
         // The service needs this long for as many tries as the kernel would make.
-        let shortest = evidence.live_service(now).map_or(Timeout::default(), |_| Timeout::SHORTEST_AT_SERVICE);
+        let shortest = if has_service { Timeout::SHORTEST_AT_SERVICE } else { Timeout::default() };
         let are_probes_ignored = self.probe_timer.are_probes_ignored(now);
         let mut queues = if only.is_some() { path.queues } else { Queues::default() };
         let range = only.map_or((Unbounded, Unbounded), |who| (Included(who), Included(who)));
@@ -33,6 +35,11 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             let grace_at = kept_waiting_since + timeout.wait_before_grace();
             let need = if caller.need() == Need::Connection && now >= grace_at { Need::Overdue } else { caller.need() };
             let answer = match evidence.judge(&key, need, since, now) {
+                Verdict::Use(_) if now < waiter.awaits_recheck_until && evidence.is_old(&key, now) => {
+                    queues.awaits_recheck = true;
+                    self.times.next_review = self.times.next_review.min(waiter.awaits_recheck_until);
+                    return false;
+                }
                 Verdict::Use(usable) => {
                     if since >= usable.expires && need == Need::Overdue {
                         path.refresh_until = Some(now + LONGEST_REPLY);
@@ -52,8 +59,11 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                     let needs_sa_since = *waiter.counts_silence_from.get_or_insert(now);
                     let silent_from =
                         if path.losses >= Timeout::TRIES { needs_sa_since } else { needs_sa_since.max(sa_silent_from) };
-                    let fails_at =
-                        silent_from + timeout.max(shortest).longest_silence(evidence.rules.tick) + self.listener_delay;
+                    // A peer that has ignored our probe keeps the service waiting too, before that asks the SA.
+                    let timeout_at_sa = timeout.max(shortest);
+                    let is_probed_again = has_service && !waiter.is_miss;
+                    let delay = self.listener_delay + probe_timer::usual_wait(timeout_at_sa) * u32::from(is_probed_again);
+                    let fails_at = silent_from + delay + timeout_at_sa.longest_silence(evidence.rules.tick);
                     // Requests that began moments apart are dealt with together.
                     let soon = now + timeout.negligible() / 2;
                     if soon < fails_at {

@@ -29,6 +29,8 @@ pub struct Rig {
     pub own_queries: Vec<(u32, TransactionId)>,
     pub cancelled: Vec<(u32, TransactionId)>,
     pub hurries: Vec<(u32, Timeout)>,
+    /// Whether each was waited for.
+    pub rechecks: Vec<bool>,
     /// When each request was answered, and with which LID. Requests are numbered from 1.
     pub answers: Vec<(u32, u32, Result<u16, RouteError>)>,
     counts: Vec<Counter>,
@@ -60,9 +62,24 @@ impl Rig {
     }
 
     fn on(host: &'static Host, process: u64) -> Self {
-        let (queries, probes, own_queries, cancelled, hurries, answers, counts, requests) = Default::default();
+        let (queries, probes, own_queries, cancelled, hurries, rechecks, answers, counts, requests) =
+            Default::default();
         let (engine, now, timeout) = (RouteEngine::new(process), START, Timeout::USUAL);
-        Self { host, engine, now, timeout, queries, probes, own_queries, cancelled, hurries, answers, counts, requests }
+        Self {
+            host,
+            engine,
+            now,
+            timeout,
+            queries,
+            probes,
+            own_queries,
+            cancelled,
+            hurries,
+            rechecks,
+            answers,
+            counts,
+            requests,
+        }
     }
 
     /// As if the SA had just answered in this time, with a window of this size.
@@ -97,8 +114,14 @@ impl Rig {
     pub fn ask_as(&mut self, caller: Caller, peer: u16, can_finish: bool) -> Admission {
         self.requests += 1;
         let (evidence, request) = (self.host.evidence(), RouteRequest::new(caller, self.timeout, self.now));
-        let admission =
-            self.engine.request(&evidence, (self.requests, ()), key(peer), request, || can_finish, self.now);
+        let admission = self.engine.request(
+            &evidence,
+            (self.requests, ()),
+            (key(peer), key(peer)),
+            request,
+            || can_finish,
+            self.now,
+        );
         self.act();
         admission
     }
@@ -148,6 +171,7 @@ impl Rig {
                 }
                 Action::AskItself(id, who) => self.own_queries.push((who, id)),
                 Action::Hurry(timeout) => self.hurries.push((at, timeout)),
+                Action::Recheck(_, is_awaited) => self.rechecks.push(is_awaited),
                 Action::Cancel(id) => self.cancelled.push((at, id)),
                 Action::Answer(who, answer) => self.answers.push((at, who, answer.map(|path| path.record.dlid.get()))),
                 Action::Count(counter) => self.counts.push(counter),

@@ -60,7 +60,7 @@ impl Upkeep {
     }
 
     pub(super) fn plan_fetch(&mut self, now: Moment) {
-        if !self.may_fetch() {
+        if !self.may_fetch() || self.relies_on_map() {
             self.fetch_at = None;
         } else if self.fetch_at.is_none() {
             let due = *self.fetch_at.insert(self.pacer.refill_at(self.table_requests().len(), now));
@@ -90,12 +90,13 @@ impl Upkeep {
     pub(super) fn fetch(&mut self, table: &PathTable, now: Moment) {
         let requests = self.table_requests();
         table.counters().add(Counter::BulkQueries, requests.len() as u64);
-        self.fetch_at = Some(self.pacer.fetched(requests.len(), now));
+        self.fetch_at = Some(self.pacer.fetched(requests.len(), now)).filter(|_| !self.relies_on_map());
         (self.misses, self.fetch_after_misses) = (0, None);
         self.to_send.extend(requests);
     }
 
     pub(super) fn take_table(&mut self, table: &PathTable, reply: &SaReply, asked_at: Moment, now: Moment) {
+        self.tables_loaded += 1;
         self.learn_usual_paths(table, reply);
         let (mut loaded, mut last_peer) = (BTreeMap::<PKey, u32>::new(), None);
         for record in reply.paths() {

@@ -9,22 +9,26 @@ impl Upkeep {
     pub fn key(&self, query: PathQuery) -> Option<PathKey> {
         let (_, attachment) = self.port.partitions.iter().find(|(pkey, _)| pkey.same_partition(query.ends.pkey))?;
         let key = PathKey::new(query, *attachment).without_sm();
-        let key = if self.is_general() { key.without_qos() } else { key };
-        // Libraries take an entry without a service ID to mean that QoS is off.
+        let key = match &self.port.qos_ports {
+            _ if !self.is_general() => key,
+            Some(ports) if self.qos != Qos::Off => ports.served_key(&key),
+            _ => key.without_qos(),
+        };
+        // Libraries take an entry without a service ID or a class to mean that QoS is off.
         let may_keep = self.is_general() || key.query() != PathQuery::general(query.ends);
         (may_keep && !query.ends.is_routed()).then_some(key)
     }
 
-    /// The key of the one path between these ports, where QoS is off.
+    /// The key of the one path between these ports that serves most or all connections.
     pub(super) fn general_key(&self, sgid: Gid, dgid: Gid, pkey: PKey) -> Option<PathKey> {
         self.key(PathQuery::general(Endpoints { sgid, dgid, pkey: pkey.as_full() }))
     }
 
-    /// Whether one path serves every service and class.
+    /// Whether one path serves every service and class, or all that `qos_ports` does not name.
     pub(super) fn is_general(&self) -> bool {
         let by_service =
             self.port.partitions.iter().any(|(_, attachment)| attachment.technology().paths_depend_on_service());
-        self.qos == Qos::Off && !by_service
+        (self.qos == Qos::Off || self.qos != Qos::NotAsked && self.port.qos_ports.is_some()) && !by_service
     }
 }
 

@@ -25,7 +25,7 @@ impl Upkeep {
 
     /// The path also becomes part of what is usual in its partition.
     pub(super) fn lifetime_of(&mut self, table: &PathTable, key: &PathKey, path: &PathRecord) -> Lifetime {
-        if !self.is_general() || key.query().service.is_some() {
+        if !self.is_general_key(key) {
             return Lifetime::Ttl;
         }
         if !self.samples_speak_for(key) {
@@ -43,11 +43,11 @@ impl Upkeep {
     /// Samples speak only for paths that differ from them in their peer alone.
     pub(super) fn samples_speak_for(&self, key: &PathKey) -> bool {
         let Endpoints { sgid, dgid, .. } = key.ends;
-        sgid == self.port.gid
-            && dgid != sgid
-            && dgid.prefix() == sgid.prefix()
-            && self.key(key.query()) == Some(*key)
-            && self.is_general()
+        sgid == self.port.gid && dgid != sgid && dgid.prefix() == sgid.prefix() && self.is_general_key(key)
+    }
+
+    fn is_general_key(&self, key: &PathKey) -> bool {
+        self.is_general() && self.general_key(key.ends.sgid, key.ends.dgid, key.ends.pkey) == Some(*key)
     }
 
     /// Paths that are no longer usual get the shorter lifetime.

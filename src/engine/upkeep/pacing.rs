@@ -6,27 +6,36 @@ use std::time::Duration;
 use fastrand::Rng;
 use wire::Moment;
 
+use super::survey::REQUESTS_FOR_ONE_PARTITION;
+
 /// What one path of a table costs OpenSM, and what one query does.
 pub const PATH_COST: Duration = Duration::from_nanos(3300);
 pub const QUERY_COST: Duration = Duration::from_micros(20);
 const TABLE_SHARE: f64 = 0.035;
+/// Surveys take what they need of this. Half of the rest is for reading the QoS bit between them, and half is spare,
+/// for checking what programs use.
 const SURVEY_SHARE: f64 = 0.014;
+/// How many spare queries a host can save up.
+pub const MOST_SPARE_QUERIES: u32 = 4;
 
 /// It outlives a port's ups and downs, so that a flapping port cannot fetch out of turn.
 #[derive(Clone)]
 pub struct Pacer {
+    pub ttl: Duration,
     pub service_ttl: Duration,
     /// How many paths one table has, once known.
     pub ports: Option<u32>,
     fetched_at: Option<Moment>,
+    /// When it will have saved up all the spare queries that it can.
+    spare_is_full_at: Moment,
     hurry: bool,
     pub random: Rng,
 }
 
 impl Pacer {
     /// With `hurry`, the first fetch does not wait its turn.
-    pub fn new(service_ttl: Duration, hurry: bool, random: Rng) -> Self {
-        Self { service_ttl, ports: None, fetched_at: None, hurry, random }
+    pub fn new(ttl: Duration, service_ttl: Duration, hurry: bool, random: Rng) -> Self {
+        Self { ttl, service_ttl, ports: None, fetched_at: None, spare_is_full_at: Moment::PAST, hurry, random }
     }
 
     fn size(&self) -> f64 {
@@ -46,14 +55,35 @@ impl Pacer {
         QUERY_COST.mul_f64(self.size() * queries as f64 / SURVEY_SHARE)
     }
 
-    /// After an SM restart every node surveys, so a large fabric spreads it out.
+    /// After an SM restart every node surveys, so a large fabric spreads it out. It must come after the
+    /// doubt that it is to lift.
     pub fn first_survey_at(&mut self, queries: usize, now: Moment) -> Moment {
-        now + self.survey_period(queries).mul_f64(self.random.f64())
+        now + self.survey_period(queries).mul_f64(self.random.f64()).max(Duration::from_nanos(1))
     }
 
     /// Early enough that a lost query or two do not let the table lapse.
     pub fn next_survey_at(&mut self, queries: usize, began: Moment) -> Moment {
         began + self.service_ttl.mul_f64(0.6).max(self.survey_period(queries)).mul_f64(1.0 + self.random.f64() / 4.0)
+    }
+
+    /// How often each port may send one query within half of what surveys leave.
+    fn spare_period(&self) -> Duration {
+        let round = QUERY_COST.mul_f64(self.size());
+        let of_surveys = (round * REQUESTS_FOR_ONE_PARTITION as u32).div_duration_f64(self.service_ttl.mul_f64(0.6));
+        round.div_f64((SURVEY_SHARE - of_surveys).max(SURVEY_SHARE / 100.0) / 2.0)
+    }
+
+    pub fn next_qos_reading_at(&mut self, now: Moment) -> Moment {
+        now + self.ttl.max(self.spare_period()).mul_f64(1.0 + self.random.f64() / 4.0)
+    }
+
+    /// When a spare query can be spent, and leave `kept` of them.
+    pub fn next_spare_query_at(&self, kept: u32) -> Moment {
+        self.spare_is_full_at - self.spare_period() * (MOST_SPARE_QUERIES - 1 - kept)
+    }
+
+    pub fn spend_spare_query(&mut self, now: Moment) {
+        self.spare_is_full_at = self.spare_is_full_at.max(now) + self.spare_period();
     }
 
     /// When to fill the table. All nodes want to together, after a boot or an SM restart. Where a round
@@ -86,7 +116,10 @@ mod tests {
     use super::*;
 
     fn pacer(ports: u32) -> Pacer {
-        Pacer { ports: Some(ports), ..Pacer::new(Duration::from_secs(300), false, Rng::with_seed(1)) }
+        Pacer {
+            ports: Some(ports),
+            ..Pacer::new(Duration::from_secs(10), Duration::from_secs(300), false, Rng::with_seed(1))
+        }
     }
 
     #[test]

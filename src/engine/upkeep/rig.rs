@@ -1,5 +1,7 @@
 //! One port's upkeep with a table and an SA that answers at once, for the unit tests.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use tables::Lifetime;
 use wire::mad::{SaReply, SaRequest};
@@ -18,6 +20,7 @@ const NO_RECORDS: u16 = 0x0300;
 
 pub struct Sa {
     pub paths: Vec<PathRecord>,
+    /// Port 4420 then has an SL of its own.
     pub qos_is_on: bool,
     pub top_lid: u16,
     pub drops: fn(&SaRequest) -> bool,
@@ -37,7 +40,11 @@ impl Sa {
             SaRequest::Switch(_) => mad[DATA + 10..][..2].copy_from_slice(&self.top_lid.to_be_bytes()),
             SaRequest::Path(query) => {
                 let path = self.paths.iter().find(|path| path.dgid == query.ends.dgid);
-                mad.splice(DATA.., path.ok_or(SaError::Refused(NO_RECORDS))?.as_bytes().iter().copied());
+                let mut path = *path.ok_or(SaError::Refused(NO_RECORDS))?;
+                if self.qos_is_on && query.service.and_then(|service| service.port()) == Some(4420) {
+                    path.qos_class_sl = 5.into();
+                }
+                mad.splice(DATA.., path.as_bytes().iter().copied());
             }
             SaRequest::AllPaths(..) => {
                 mad[STRIDE] = size_of::<PathRecord>() as u8 / 8;
@@ -49,10 +56,19 @@ impl Sa {
     }
 }
 
+/// It reads the QoS bit only in surveys, until its `ttl` is set.
 pub fn upkeep(host: &Host, pkeys: &[PKey]) -> Upkeep {
     let partitions = pkeys.iter().map(|&pkey| (pkey, attachment())).collect();
-    let port = PortFacts { name: "port".into(), gid: gid(1), subnet: SUBNET, partitions, hears_traps: true };
-    Upkeep::new(port, Pacer::new(SERVICE_TTL, false, Rng::with_seed(1)), &host.own, START - MS)
+    let port = PortFacts {
+        name: "port".into(),
+        gid: gid(1),
+        subnet: SUBNET,
+        partitions,
+        hears_traps: true,
+        rate_gbps: Some(100.0),
+        qos_ports: None,
+    };
+    Upkeep::new(port, Pacer::new(Duration::MAX / 4, SERVICE_TTL, false, Rng::with_seed(1)), &host.own, START - MS)
 }
 
 pub struct Rig {

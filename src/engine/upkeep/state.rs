@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use tables::PathTable;
 use wire::mad::SaRequest;
-use wire::{Attachment, Gid, Moment, PKey, Subnet};
+use wire::{Attachment, Gid, Moment, PKey, QosPorts, Subnet};
 
+use super::guessing::{GivenMap, Guesses};
 use super::pacing::Pacer;
+use super::promise::PromiseChecks;
 use super::survey::{REQUESTS_FOR_ONE_PARTITION, Survey};
 use super::usual_path::UsualPath;
 
@@ -18,6 +20,10 @@ pub struct PortFacts {
     /// By the keys as the port has them, with their membership.
     pub partitions: Vec<(PKey, Attachment)>,
     pub hears_traps: bool,
+    /// Its link's, if known.
+    pub rate_gbps: Option<f64>,
+    /// `None` if the QoS policy may name any port number.
+    pub qos_ports: Option<QosPorts>,
 }
 
 /// What the SA has said of QoS.
@@ -68,6 +74,14 @@ pub struct Upkeep {
     /// How many misses bring the next fetch forward. It is drawn once they come near.
     pub(super) fetch_after_misses: Option<u32>,
     pub(super) awaited_tables: Option<AwaitedTables>,
+    pub(super) map: Option<GivenMap>,
+    pub(super) guesses: Guesses,
+    pub(super) promise_checks: PromiseChecks,
+    /// When to read the QoS bit, between surveys.
+    pub(super) read_qos_at: Moment,
+    pub(super) has_asked_for_size: bool,
+    /// Counts the tables that have been fetched.
+    pub tables_loaded: u64,
     pub(super) to_send: VecDeque<SaRequest>,
 }
 
@@ -89,6 +103,12 @@ impl Upkeep {
             misses: 0,
             fetch_after_misses: None,
             awaited_tables: None,
+            map: None,
+            guesses: Guesses::NotStored,
+            promise_checks: PromiseChecks::default(),
+            read_qos_at: Moment::NEVER,
+            has_asked_for_size: false,
+            tables_loaded: 0,
             to_send: VecDeque::new(),
         }
     }

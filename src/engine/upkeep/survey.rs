@@ -10,8 +10,8 @@ pub const SAMPLES: usize = 2;
 pub const REQUESTS_FOR_ONE_PARTITION: usize = 1 + SAMPLES;
 /// Some peers are always down, and say nothing of the others.
 const MOST_DRAWS: usize = 8;
-/// One peer may have moved. If this many of the draws have, the SM has assigned LIDs afresh.
-const MOST_MOVED: usize = 3;
+/// One peer may have moved, or its link may have become slower. If this many of the draws have, so have the rest.
+const MOST_CHANGED: usize = 3;
 
 pub struct Survey {
     pub began: Moment,
@@ -21,7 +21,7 @@ pub struct Survey {
     drawn: Option<PathRecord>,
     agreed: usize,
     draws: usize,
-    moved: usize,
+    changed: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub enum Finding {
 
 impl Survey {
     pub fn new(partitions: Vec<PKey>, began: Moment) -> Self {
-        Self { began, partitions, drawn: None, agreed: 0, draws: 0, moved: 0 }
+        Self { began, partitions, drawn: None, agreed: 0, draws: 0, changed: 0 }
     }
 
     /// The next path to ask for. `draw` picks one of a partition's paths.
@@ -47,16 +47,22 @@ impl Survey {
                 return Some(key);
             }
             self.partitions.pop();
-            (self.agreed, self.draws, self.moved) = (0, 0, 0);
+            (self.agreed, self.draws, self.changed) = (0, 0, 0);
         }
+    }
+
+    pub fn awaits_sample(&self) -> bool {
+        self.drawn.is_some()
     }
 
     /// `fresh` is `None` if the SA has no path now.
     pub fn compare(&mut self, fresh: Option<PathRecord>) -> Finding {
         let Some((kept, fresh)) = self.drawn.take().zip(fresh) else { return Finding::Nothing };
-        self.moved += usize::from(fresh.dlid != kept.dlid);
-        self.agreed += usize::from(fresh.dlid == kept.dlid);
-        if (PathRecord { dlid: kept.dlid, ..fresh }).essentials() != kept.essentials() || self.moved >= MOST_MOVED {
+        let agrees = fresh.essentials() == kept.essentials();
+        (self.agreed, self.changed) = (self.agreed + usize::from(agrees), self.changed + usize::from(!agrees));
+        let is_faster = fresh.mtu_bytes() > kept.mtu_bytes() || fresh.rate_gbps() > kept.rate_gbps();
+        let rest = PathRecord { dlid: kept.dlid, mtu: kept.mtu, rate: kept.rate, ..fresh };
+        if is_faster || rest.essentials() != kept.essentials() || self.changed >= MOST_CHANGED {
             Finding::TableDiffers
         } else if self.agreed >= SAMPLES {
             Finding::PartitionAgrees
@@ -92,8 +98,10 @@ mod tests {
     }
 
     #[test]
-    fn one_changed_path_or_three_moved_peers_show_that_the_table_differs() {
-        assert_eq!(findings(1, &[Some(PathRecord { mtu: 0x84, ..record(9) })]), [TableDiffers]);
+    fn one_changed_path_or_three_moved_or_slower_peers_show_that_the_table_differs() {
+        assert_eq!(findings(1, &[Some(PathRecord { qos_class_sl: 1.into(), ..record(9) })]), [TableDiffers]);
+        assert_eq!(findings(1, &[Some(PathRecord { rate: 0x91, ..record(9) })]), [TableDiffers]);
+        assert_eq!(findings(1, &[Some(PathRecord { mtu: 0x84, ..record(9) }); 3]), [Nothing, Nothing, TableDiffers]);
         let moved = PathRecord { dlid: record(8).dlid, ..record(9) };
         assert_eq!(findings(1, &[Some(moved); 3]), [Nothing, Nothing, TableDiffers]);
     }

@@ -7,6 +7,7 @@ use tables::{Entry, PathTable};
 use wire::mad::SaRequest;
 use wire::{CheckedPath, Lid, Moment, PKey, PathKey, PathQuery, PathRecord};
 
+use super::guessing::Guesses;
 use super::state::{Qos, Surveying, Upkeep};
 use super::survey::{Finding, SAMPLES, Survey};
 use crate::store;
@@ -27,6 +28,11 @@ impl Upkeep {
     pub(super) fn begin_survey(&mut self, now: Moment) {
         let partitions = self.port.partitions.iter().map(|(pkey, _)| pkey.as_full()).collect();
         self.surveying = Surveying::Running(Survey::new(partitions, now));
+        self.read_qos();
+    }
+
+    pub(super) fn read_qos(&mut self) {
+        self.read_qos_at = Moment::NEVER;
         self.to_send.push_back(SaRequest::ClassPortInfo);
     }
 
@@ -40,19 +46,36 @@ impl Upkeep {
     pub(super) fn take_qos(&mut self, table: &PathTable, qos: Qos, now: Moment) {
         let (was_general, before) = (self.is_general(), self.qos);
         (self.qos, self.unanswered_surveys) = (qos, 0);
+        self.read_qos_at = self.pacer.next_qos_reading_at(now);
         // The table that an earlier service left may be from when QoS was off.
-        if !self.is_general() && (was_general || before == Qos::NotAsked) {
+        let has_changed_keys = was_general && (before == Qos::Off) != (qos == Qos::Off);
+        if has_changed_keys || before == Qos::NotAsked && !self.is_general() {
             self.flush(table, now);
         }
-        if qos != before && self.is_general() {
-            log::info!("{}: QoS is off: paths last while samples agree with them", self.port.name);
-        } else if qos != before {
-            log::info!("{}: paths depend on the service (QoS): caching on demand for ttl", self.port.name);
+        match self.port.qos_ports.filter(|_| self.is_general()) {
+            _ if qos == before => {}
+            _ if self.is_general() && qos == Qos::Off => {
+                log::info!("{}: QoS is off: paths last while samples agree with them", self.port.name)
+            }
+            Some(ports) => log::info!("{}: QoS is on: all ports but {ports} share their paths", self.port.name),
+            None => log::info!(
+                "{}: paths depend on the service (QoS): caching on demand for ttl. Each port number costs a query for each \
+                 peer, where `qos_ports` would let one table serve all that the policy does not name",
+                self.port.name
+            ),
         }
-        if before == Qos::NotAsked {
-            self.to_send.push_back(SaRequest::Link(Lid((self.port.subnet.lid as u16).into())));
+        self.store_guesses(table, now);
+        // When every host starts at once, the samples that a job waits for go first.
+        if self.guesses != Guesses::AwaitSurvey {
+            self.ask_for_size();
         }
         self.plan_fetch(now);
+    }
+
+    fn ask_for_size(&mut self) {
+        if !std::mem::replace(&mut self.has_asked_for_size, true) {
+            self.to_send.push_back(SaRequest::Link(Lid((self.port.subnet.lid as u16).into())));
+        }
     }
 
     /// Asks for the next sample, or ends the survey.
@@ -71,6 +94,10 @@ impl Upkeep {
         } else {
             let requests = 1 + SAMPLES * self.usual_paths.len().max(1);
             self.surveying = Surveying::Due(self.pacer.next_survey_at(requests, survey.began).max(now));
+            if self.guesses == Guesses::AwaitSurvey {
+                self.give_up_guesses(now);
+            }
+            self.ask_for_size();
         }
     }
 
@@ -104,6 +131,9 @@ impl Upkeep {
         match finding {
             Finding::TableDiffers => {
                 log::info!("{}: a sample differs from the table: dropping its paths", self.port.name);
+                // Each wrong guess is counted as it is replaced.
+                self.store(table, &key, fresh, asked_at, now);
+                self.give_up_guesses(now);
                 self.flush(table, now);
             }
             Finding::PartitionAgrees => {
@@ -111,6 +141,7 @@ impl Upkeep {
                     log::info!("{}: a sample agrees with the paths of partition {}", self.port.name, key.ends.pkey);
                 }
                 table.note_sample(&key, began);
+                self.note_survey_agrees();
             }
             Finding::Nothing => {}
         }

@@ -5,6 +5,7 @@ use tables::{Entry, Lifetime, PathTable};
 use wire::mad::{Notice, SaRequest, trap};
 use wire::{Gid, Moment};
 
+use super::guessing::Guesses;
 use super::state::{Surveying, Upkeep};
 use super::survey::REQUESTS_FOR_ONE_PARTITION;
 
@@ -58,6 +59,10 @@ impl Upkeep {
         table.counters().add(Counter::Invalidations, 1);
         self.usual_paths.clear();
         self.fetch_at = None;
+        if self.guesses != Guesses::Useless {
+            self.guesses = Guesses::NotStored;
+            self.store_guesses(table, now);
+        }
         self.plan_fetch(now);
     }
 

@@ -108,7 +108,7 @@ impl Neighbours {
         {
             return (pkey != 0).then(|| Link { index, port: transmute!([prefix, guid]), pkey: PKey::new(pkey as u16) });
         }
-        let link = network.link(index).ok()?;
+        let link = network.link(index).ok()?.map(|found| found.link);
         let [prefix, guid] = transmute!(link.map_or(Gid::ZERO, |link| link.port));
         self.links.put(&key, &[prefix, guid, link.map_or(0, |link| link.pkey.0.get().into()), now.0]);
         // All that was found on it has expired too.

@@ -192,7 +192,7 @@ impl Work {
     }
 
     /// A helper must be on duty.
-    pub fn start_lookup(&mut self, target: &Target, need: Need) -> Arc<Progress> {
+    pub fn start_lookup(&mut self, target: &Target, need: Option<Need>) -> Arc<Progress> {
         if self.state.duty.namespace != Namespace::current() {
             return Progress::failed(Failure::Unavailable("the helper thread is in another namespace"));
         }

@@ -40,15 +40,16 @@ pub struct Tools<'a> {
 #[derive(Clone)]
 struct Lookup {
     target: Target,
-    need: Need,
+    /// `None` if only its neighbour is wanted.
+    need: Option<Need>,
     progress: Arc<Progress>,
 }
 
 /// Lookups of the same target for the same need are one.
-type Name = ([u64; 13], bool);
+type Name = ([u64; 13], Option<bool>);
 
-fn name_of(target: &Target, need: Need) -> Name {
-    (target.words(), need == Need::Hint)
+fn name_of(target: &Target, need: Option<Need>) -> Name {
+    (target.words(), need.map(|need| need == Need::Hint))
 }
 
 #[derive(Default)]
@@ -63,7 +64,7 @@ pub struct Lookups {
 
 impl Lookups {
     /// Joins the lookup of this target, or queues one.
-    pub fn request(&mut self, caches: &Caches, target: &Target, need: Need) -> Arc<Progress> {
+    pub fn request(&mut self, caches: &Caches, target: &Target, need: Option<Need>) -> Arc<Progress> {
         if let Some(progress) = self.by_name.get(&name_of(target, need)) {
             return progress.clone();
         }
@@ -265,11 +266,12 @@ fn take_location(
     };
     caches.attach_tables(tools.files);
     lookup.progress.locate(location, by.into());
+    let Some(need) = lookup.need else { return Some(Err(Failure::Unavailable("no path was asked for"))) };
     let (Some(evidence), now) = (caches.evidence(), clock::now()) else {
         return Some(Err(Failure::Unavailable("there is no memory for a table")));
     };
-    let request = RouteRequest::new(Caller::Lookup(lookup.need), ROUTE_TIMEOUT, now);
-    let route = Route { key: evidence.shared_key(&key), target: location.to_ask(target), request };
+    let request = RouteRequest::new(Caller::Lookup(need), ROUTE_TIMEOUT, now);
+    let route = Route { key, target: location.to_ask(target), request };
     match tools.routes.request(&evidence, Client::Lookup(id), route, |_| true, now) {
         Admission::Hit(usable) => Some(Ok(usable.into())),
         Admission::Held | Admission::OwnQuery(_) => None,

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use engine::RouteError;
+use engine::upkeep::QUERY_COST;
 use simulator::grid::Cell;
 use simulator::job::{Job, JobReport};
+use simulator::start::{CROWD_HOSTS, Start};
 use simulator::{Contender, Guard, Incident, KernelKind, Rank, SaTraits, Setup, World, week};
 
 const MS: Duration = Duration::from_millis(1);
@@ -121,9 +123,9 @@ fn a_change_with_no_event_ends_the_table_within_service_ttl() {
         world.run_for(60 * SECOND);
         change(&mut world);
         world.run_for(300 * SECOND);
-        let (requests, path) = (world.sa.requests, route(&mut world, 9).unwrap());
+        let (requests, path) = (world.sa.path_queries, route(&mut world, 9).unwrap());
         assert_eq!(path.flow_label(), world.fabric.generation);
-        assert_eq!(world.sa.requests > requests, world.fabric.qos_is_on);
+        assert_eq!(world.sa.path_queries > requests, world.fabric.qos_is_on);
     }
 }
 
@@ -173,4 +175,49 @@ fn processes_that_come_and_go_do_not_put_off_a_silent_sas_error() {
     world.after(Duration::ZERO, Incident::Route { rank: Rank(0, 0), peer: 9, timeout: 2 * SECOND });
     world.run_for(2400 * MS);
     assert!(matches!(world.ids[1].events[..], [(_, Err(RouteError::Silent))]), "{:?}", world.ids[1]);
+}
+
+#[test]
+fn the_library_alone_starts_a_cold_job_at_any_rate_that_ipoib_can_bear() {
+    let cold = |rate, timeout| Start::Plain(Contender::Library).in_lab(SaTraits::at_rate(rate), Job { is_cold: true, timeout, ..Job::LAB });
+    let report = cold(50.0, 2 * SECOND);
+    assert!(report.resolved == 1600 && report.queries <= 480 && report.took <= 10 * SECOND, "{report:?}");
+    for (rate, timeout) in [(5.0, 2 * SECOND), (25.0, 500 * MS), (700.0, 100 * MS)] {
+        assert_eq!(cold(rate, timeout).resolved, 1600, "{rate}");
+    }
+}
+
+#[test]
+fn and_on_ten_thousand_hosts_at_once_within_half_again_the_sas_limit() {
+    for nodes in [1000, 10_000] {
+        let job = Job { hosts: CROWD_HOSTS, processes: 1, is_cold: true, ..Job::LAB };
+        let (report, limit) = (Start::Plain(Contender::Library).in_crowd(nodes, job), QUERY_COST * 400 * nodes as u32);
+        assert!(report.timed_out == 0 && report.took <= limit.mul_f64(1.5), "{nodes}: {report:?}");
+    }
+}
+
+#[test]
+fn forty_thousand_hosts_boot_and_start_from_a_map_within_five_seconds() {
+    let report = Start::FromMap.in_crowd(40_000, Job { hosts: 8, is_cold: true, ..Job::LAB });
+    assert!(report.resolved == 8 * 1600 && report.took <= 5 * SECOND, "{report:?}");
+    assert!(week::share_with_reboots(40_000, 1) <= 0.05);
+}
+
+#[test]
+fn a_job_goes_by_an_old_table_without_waiting_for_a_busy_sa() {
+    let report = Start::WithFullTable.in_crowd(40_000, Job { hosts: 2, ..Job::LAB });
+    assert!(report.resolved == 2 * 1600 && report.took <= 100 * MS, "{report:?}");
+}
+
+#[test]
+fn qos_that_comes_on_is_followed_within_two_ttl_on_two_thousand_nodes() {
+    let setup = Setup { seed: 1, nodes: 2000, hosts: 1, contender: Contender::Service, sa: SaTraits::IDLE, kernel: KernelKind::Unlimited };
+    for after in [600, 650, 700] {
+        let mut world = World::new(setup);
+        world.run_for(after * SECOND);
+        assert!(world.is_served(0, 9));
+        world.fabric.qos_is_on = true;
+        world.run_for(20 * SECOND);
+        assert!(!world.is_served(0, 9));
+    }
 }
