@@ -18,7 +18,7 @@ STOCK ?= $(abspath $(shell $(CC) -print-file-name=librdmacm.so.1))
 # From before the kernel's fix to reading a path. The lab's default is Debian 12's current one.
 OLD_KERNEL := 6.1.0-47
 
-.PHONY: all header setup demo test rust-tests bench mutants lint clean
+.PHONY: all header setup demo test lab-tests rust-test-programs bench mutants lint clean
 .DELETE_ON_ERROR:
 
 all: $(OUT)/rdmaresolve $(OUT)/rdmaresolve-dlopen/librdmacm.so.1
@@ -51,17 +51,23 @@ demo: setup
 	capi-tests/lab/lab --nodes 256 --cold capi-tests/demo
 
 test: setup
-	$(MAKE) -j3 all rust-tests test-programs bench-programs
+	$(MAKE) -j2 all test-programs bench-programs
 	$(MAKE) deb rpm
+	$(MAKE) -j2 lab-tests rust-test-programs
+	capi-tests/build-systems
+	$(CARGO) test --locked --workspace
+
+lab-tests:
 	capi-tests/run capi-tests/scenarios/*.sh kernel@$(OLD_KERNEL)
 
-rust-tests:
-	MAKEFLAGS= $(CARGO) test --locked --workspace
+# They are built in the time that the lab leaves over.
+rust-test-programs:
+	MAKEFLAGS= nice -n 19 $(CARGO) test --locked --workspace --no-run
 
 bench: setup
 	$(MAKE) all test-programs bench-programs
 	$(CARGO) build --release --locked --target-dir target -p rdmaresolve-simulator --bins -p rdmaresolve-drivers --examples
-	benches/run
+	benches/run $(OLD_KERNEL) newest
 
 # Every seventh fault, or with MUTANTS=1 all of them. A fault counts as caught if a test of the engine
 # fails or hangs.

@@ -14,26 +14,29 @@ function point(x, row, who, colour, is_measured,    y) {
         printf "<circle cx='%.0f' cy='%.0f' r='%d' stroke='%s' fill='%s'/>\n", x, y, who == "ibacm" ? 7 : 4, colour, is_measured ? colour : "none" >chart
 }
 
-function panel(kind, title,    n, s, line, seconds) {
+function panel(kind, title,    n, who, s, line, seconds) {
     text(left + 165, 52, "middle", title)
     for (seconds = 0.1; seconds < 2000; seconds *= 10) {
         printf "<path d='M%d %.0fh330' stroke='#ddd'/>\n", left, y_of(seconds) >chart
         text(left - 6, y_of(seconds) + 4, "end", seconds " s")
     }
     for (s = 1; s <= 3; s++) text(x_of(sizes[s]), 320, "middle", sizes[s] / 1000 ",000")
-    for (n = 1; n <= 4; n++) {
+    for (n = 1; n in drawn; n++) {
+        who = contenders[drawn[n]]
         line = ""
         for (s = 1; s <= 3; s++) {
-            line = line sprintf(" %.0f,%.0f", x_of(sizes[s]), y_of(median(kind "_" sizes[s] "_seconds", contenders[n])))
-            point(x_of(sizes[s]), kind "_" sizes[s], contenders[n], colours[n], 0)
+            line = line sprintf(" %.0f,%.0f", x_of(sizes[s]), y_of(median(kind "_" sizes[s] "_seconds", who)))
+            point(x_of(sizes[s]), kind "_" sizes[s], who, colours[n], 0)
         }
         printf "<polyline points='%s' fill='none' stroke='%s' stroke-dasharray='4'/>\n", line, colours[n] >chart
-        point(x_of(1000), kind, contenders[n], colours[n], 1)
+        point(x_of(1000), kind, who, colours[n], 1)
     }
 }
 
 function draw(    n) {
-    split("#c62828 #999 #1769aa #2e7d32", colours)
+    split("1 2 3 5 6", drawn)
+    split("#c62828 #999 #1769aa #2e7d32 #8e24aa", colours)
+    split("65 135 205 325 495", label_at)
     print "<svg xmlns='http://www.w3.org/2000/svg' width='840' height='385' font-family='sans-serif' font-size='13'>" >chart
     print "<rect width='840' height='385' fill='white'/>" >chart
     text(420, 24, "middle", "Time until the last route event, by nodes in the job. Each host: 8 processes x 200 peers")
@@ -41,7 +44,7 @@ function draw(    n) {
     panel("known", "Neighbours known")
     left = 485
     panel("cold", "Cold, with ARP")
-    for (n = 1; n <= 4; n++) printf "<text x='%d' y='350' fill='%s' font-weight='bold'>%s</text>\n", 140 * n, colours[n], labels[n] >chart
+    for (n = 1; n in drawn; n++) printf "<text x='%d' y='350' fill='%s' font-weight='bold'>%s</text>\n", label_at[n], colours[n], labels[drawn[n]] >chart
     text(420, 372, "middle", "Filled or bold: measured in the lab, at 1,000 nodes' share of the SA. Hollow or thin: simulated. A cross: routes failed.")
     print "</svg>" >chart
 }

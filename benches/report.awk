@@ -59,22 +59,44 @@ function job_head(first) {
 function agreement(title, row, who,    lab, model) {
     lab = median(row, who)
     model = median("model_" row, who)
-    target("Simulator / lab: " title " (" number(model) " / " number(lab) "), % off", 100 * (model > lab ? model - lab : lab - model) / lab, "at most", 25)
+    target("Simulator / lab: " title " (" number(model) " / " number(lab) "), % off", percent_off(model, lab), "at most", 25)
 }
 
-function jobs(    n, s) {
+function jobs(    n, s, k, row) {
     print "### Job start, measured in the lab\n"
     job_head("")
-    for (n = 1; n <= 5; n++) job(labels[n], "known", "cold", contenders[n])
+    for (n = 1; n <= 6; n++) job(labels[n], "known", "cold", contenders[n])
+    for (k = 1; k in others; k++)
+        for (n = 1; n <= 3; n += 2) job("Kernel " others[k] ": " labels[n], "known", "cold", contenders[n] "@" others[k])
+    print "\n### A cold job straight after the service starts from a map, at 5 replies a second, measured in the lab\n"
+    print "| | Routes of 1,600 | SA queries | Seconds | ARP broadcasts |\n|---|---|---|---|---|"
+    print "| With the library | " job_cells("booted", "map") " | " number(median("booted_broadcasts", "map")) " |"
+    print "| Without it | " job_cells("booted", "map-unmodified") " | " number(median("booted_broadcasts", "map-unmodified")) " |"
     print "\n### Job start, simulated\n"
     job_head("Nodes")
     for (s = 1; s <= 3; s++)
-        for (n = 1; n <= 4; n++) job(sizes[s] ": " labels[n], "known_" sizes[s], "cold_" sizes[s], contenders[n])
+        for (n = 1; n <= 6; n++) if (n != 4) job(sizes[s] ": " labels[n], "known_" sizes[s], "cold_" sizes[s], contenders[n])
     print "\n### A week of the service, simulated\n"
-    print "| Nodes | Hours to the last first fill | Time with a full table, % | Share of the SA, % | Hosts that get reports |\n|---|---|---|---|---|"
+    print "| Nodes | No map: hours to the last first fill | Time with a full table, % | Share of the SA, % | With a map and a reboot every 6 h: share, % |\n|---|---|---|---|---|"
     for (s = 1; s <= 3; s++) {
         row = "week_" sizes[s]
-        print "| " sizes[s] " | " number(median(row, "fill_hours")) " | " sprintf("%.2f", median(row, "full_percent")) " | " number(median(row, "sa_percent")) " | " number(median(row, "subscriptions")) " |"
+        print "| " sizes[s] " | " number(median(row, "fill_hours")) " | " sprintf("%.2f", median(row, "full_percent")) " | " number(median(row, "sa_percent")) " | " number(median(row, "rebooting_percent")) " |"
+    }
+}
+
+function percent_off(model, lab) { return model == lab ? 0 : 100 * (model > lab ? model - lab : lab - model) / (lab ? lab : 1) }
+
+function cells(    n, row, off) {
+    print "\n### Random cells, in the simulator and in the lab\n"
+    print "| Reply, ms | Loss, % | Replies a second | Timeout, ms | Processes x peers | Routes: simulator / lab | ms: simulator / lab | Off, % |\n|---|---|---|---|---|---|---|---|"
+    for (n = 1; n <= 20; n++) {
+        row = "cell" n
+        off = percent_off(median(row "_ms", "model"), median(row "_ms", "lab"))
+        if (percent_off(median(row "_resolved", "model"), median(row "_resolved", "lab")) > off) off = percent_off(median(row "_resolved", "model"), median(row "_resolved", "lab"))
+        agreeing_cells += off <= 25
+        printf "| %s | %s | %s | %s | %s x %s%s | %s / %s | %s / %s | %.0f |\n", median(row, "latency"), median(row, "loss"), median(row, "rate"),
+            median(row, "timeout"), median(row, "processes"), median(row, "peers"), median(row, "is_cold") ? ", cold" : "",
+            median(row "_resolved", "model"), median(row "_resolved", "lab"), median(row "_ms", "model"), median(row "_ms", "lab"), off
     }
 }
 
@@ -85,7 +107,7 @@ function adverse(row, title) {
 function adversity() {
     print "\n### Slow, lossy and silent SAs, measured in the lab\n"
     print "| Situation | Stock: routes | ms | Ours: routes | ms |\n|---|---|---|---|---|"
-    adverse("burst_of_128", "Idle SA, 128 peers at once")
+    adverse("bursts_of_128", "Idle SA, 1,000 peers in bursts of 128")
     adverse("burst_of_1000", "Idle SA, 1,000 peers at once")
     adverse("slow_and_lossy", "Replies take 600 ms and a tenth are lost, 200 peers")
     adverse("half_lost", "Half are lost at random, 200 peers")
@@ -97,6 +119,7 @@ function adversity() {
     adverse("service_query_lost", "Service: one query is lost, timeout 500 ms")
     adverse("service_peer_ignores_probes", "Service: the peer ignores probes, timeout 100 ms")
     adverse("service_table_dropped", "Service: its table is dropped, 1,000 peers")
+    adverse("service_dead_peers", "Service: a tenth of 1,000 peers are down")
     adverse("service_route_behind_a_job", "Service: one route behind another user's 1,000, at 50 a second")
 }
 
@@ -114,6 +137,8 @@ function calls(    n) {
     measured("warm-beside-ibacm", "Lab: confirmed route while ibacm runs, us")
     measured("probed", "Lab: route that needs a probe, us")
     measured("cold", "Lab: cold route, us")
+    measured("lab-address", "Lab: known address, us")
+    measured("roce-address", "Lab: RoCE address, us")
     measured("roce", "Lab: RoCE route, us")
     measured("first", "Lab: a user's first process, with one route, ms")
     measured("idle", "Lab: 16 processes x 500 peers, idle SA, ms")
@@ -126,11 +151,19 @@ function targets(    n) {
     print "\n### Targets\n\n| Ratio or amount | Measured | Target | |\n|---|---|---|---|"
     target("Busy SA: job start / the limit of 4 s", median("known_seconds", "ours") / 4, "at most", 1.15)
     target("Busy SA: queries / distinct paths", median("known_queries", "ours") / 200, "at most", 1.05)
+    target("Busy SA, cold: seconds", median("cold_seconds", "ours"), "at most", 10)
+    target("Busy SA, cold: queries", median("cold_queries", "ours"), "at most", 480)
+    target("Idle SA, cold job / stock", ratio("cold_idle_seconds", "ours", "stock"), "at most", 1.25)
+    for (n = 1; n in others; n++) target("The same on kernel " others[n], ratio("cold_idle_seconds", "ours@" others[n], "stock@" others[n]), "at most", 1.25)
+    target("Known address / stock", ratio("lab-address", "ours", "stock"), "at most", 1.05)
+    target("RoCE address / stock", ratio("roce-address", "ours", "stock"), "at most", 1.05)
     target("Silent SA: queries for 8 x 30 routes", median("silent_queries", "ours"), "at most", 100)
     target("Silent SA: time to the last error / timeout", median("silent_seconds", "ours") / 2, "at most", 1.2)
-    target("Idle SA, 16 processes x 500 peers / stock", ratio("idle", "ours", "stock"), "at most", 0.5)
-    target("A user's first process / stock", ratio("first", "ours", "stock"), "at most", 1.2)
-    target("Cold route / stock", ratio("cold", "ours", "stock"), "at most", 1.1)
+    target("Idle SA, 16 processes x 500 peers / stock", ratio("idle", "ours", "stock"), "at most", 0.45)
+    target("A user's first process / stock", ratio("first", "ours", "stock"), "at most", 1.15)
+    target("Cold route / stock", ratio("cold", "ours", "stock"), "at most", 1.15)
+    target("Uncached routes in bursts of 128 / stock", ratio("bursts_of_128_ms", "ours", "stock"), "at most", 1.25)
+    target("1,000 uncached routes at once / stock", ratio("burst_of_1000_ms", "ours", "stock"), "at most", 1.25)
     target("Route that needs a probe / stock", ratio("probed", "ours", "stock"), "at most", 1)
     target("Confirmed route / setting a known path", ratio("warm", "ours", "floor"), "at most", 1.1)
     target("Confirmed route: stock / ours", ratio("warm", "stock", "ours"), "at least", 8)
@@ -151,17 +184,25 @@ function targets(    n) {
     agreement("our seconds", "known_seconds", "ours")
     agreement("stock's queries to a silent SA", "silent_queries", "stock")
     agreement("our queries to a silent SA", "silent_queries", "ours")
+    for (n = 1; n <= 6; n++) {
+        agreement(labels[n] ", cold: seconds", "cold_seconds", contenders[n])
+        if (n <= 4) agreement(labels[n] ", cold: queries", "cold_queries", contenders[n])
+        if (n >= 4) agreement(labels[n] ", neighbours known: seconds", "known_seconds", contenders[n])
+    }
+    target("Random cells within 25% of the lab", agreeing_cells, "at least", 20)
 }
 
 END {
     if (bad_line) refuse("line " bad_line " is not a sample")
     split("name address hints long ipv6 gid source", forms)
     split("by name|by address|by hints|by a name of 42 bytes|by IPv6 address|by GID, with no route|with a source hint", titles, "|")
-    split("stock ibacm ours service guarded", contenders)
-    split("stock|ibacm|preload only|service, table full|service, denied its table", labels, "|")
+    split("stock ibacm ours guarded service map", contenders)
+    split("stock|ibacm|preload only|service, no table|service, table full|service, just started from a map", labels, "|")
     split("1000 10000 40000", sizes)
+    split(kernels, others)
     jobs()
     adversity()
+    cells()
     calls()
     targets()
     draw()

@@ -34,12 +34,20 @@ install: all
 	install -Dm644 -t "$(DESTDIR)$(INCLUDEDIR)" include/rdmaresolve.h
 	$(FILL) pkgconfig/rdmaresolve.pc.in | install -Dm644 /dev/stdin "$(LIB)/pkgconfig/rdmaresolve.pc"
 	$(FILL) packaging/rdmaresolve.service.in | install -Dm644 /dev/stdin "$(UNITS)/rdmaresolve.service"
-	install -m644 -t "$(UNITS)" packaging/rdmaresolve-modules.service
+	$(FILL) packaging/rdmaresolve-map.service.in | install -m644 /dev/stdin "$(UNITS)/rdmaresolve-map.service"
+	install -m644 -t "$(UNITS)" packaging/rdmaresolve-modules.service packaging/rdmaresolve-map.timer
+	for file in config config-version; do $(FILL) pkgconfig/rdmaresolve-$$file.cmake.in | \
+		install -Dm644 /dev/stdin "$(LIB)/cmake/rdmaresolve/rdmaresolve-$$file.cmake"; done
 	install -Dm644 packaging/tmpfiles.conf "$(TMPFILES)"
 	install -Dm644 -t "$(SHARE)/doc/rdmaresolve" README.md CHANGELOG.md LICENSE packaging/rdmaresolve.conf
 	install -Dm644 -t "$(SHARE)/doc/rdmaresolve/docs" docs/*
 	install -Dm644 -t "$(SHARE)/doc/rdmaresolve/examples" packaging/examples/*
+	sed 's|/usr/bin/rdmaresolve|$(BINDIR)/rdmaresolve|' packaging/examples/prolog | install /dev/stdin "$(SHARE)/doc/rdmaresolve/examples/prolog"
+	$(FILL) packaging/modulefile.in | install -m644 /dev/stdin "$(SHARE)/doc/rdmaresolve/examples/modulefile"
 	install -Dm644 -t "$(SHARE)/man/man3" packaging/rdmaresolve.3
+	for call in $$(grep -oP '\brdmaresolve_\w+(?=\()' include/rdmaresolve.h); do ln -sf rdmaresolve.3 "$(SHARE)/man/man3/$$call.3"; done
+	{ cat packaging/rdmaresolve.conf.5; sed '1,/^$$/d; s/^# /    /; s/^#/.B /' packaging/rdmaresolve.conf; } | \
+		install -Dm644 /dev/stdin "$(SHARE)/man/man5/rdmaresolve.conf.5"
 	set -e; made=$$(mktemp -d); trap 'rm -r "$$made"' EXIT; target/release/rdmaresolve manual "$$made"; \
 	install -Dm644 -t "$(SHARE)/man/man1" "$$made"/*.1; \
 	install -Dm644 "$$made/rdmaresolve.bash" "$(SHARE)/bash-completion/completions/rdmaresolve"; \
@@ -48,9 +56,10 @@ install: all
 	$(REFRESH_LOADER)
 
 uninstall:
-	rm -rf "$(PRIVATE)" "$(LIB)/rdmaresolve-dlopen" "$(SHARE)/doc/rdmaresolve"
+	rm -rf "$(PRIVATE)" "$(LIB)/rdmaresolve-dlopen" "$(LIB)/cmake/rdmaresolve" "$(SHARE)/doc/rdmaresolve"
 	rm -f "$(DESTDIR)$(BINDIR)/rdmaresolve" "$(LIB)"/librdmaresolve.so* "$(LIB)/pkgconfig/rdmaresolve.pc" \
-		"$(DESTDIR)$(INCLUDEDIR)/rdmaresolve.h" "$(UNITS)"/rdmaresolve*.service "$(TMPFILES)" "$(SHARE)"/man/man[13]/rdmaresolve*.[13] \
+		"$(DESTDIR)$(INCLUDEDIR)/rdmaresolve.h" "$(UNITS)"/rdmaresolve*.service "$(UNITS)/rdmaresolve-map.timer" \
+		"$(TMPFILES)" "$(SHARE)"/man/man[135]/rdmaresolve*.[135] \
 		"$(SHARE)/bash-completion/completions/rdmaresolve" "$(SHARE)/zsh/site-functions/_rdmaresolve" \
 		"$(SHARE)/fish/vendor_completions.d/rdmaresolve.fish"
 	$(REFRESH_LOADER)

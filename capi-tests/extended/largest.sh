@@ -17,3 +17,25 @@ test_a_job_asks_nothing_of_a_busy_sa() {
     note "the service took at most $memory kB, its table included"
     at_most "$memory" 16000
 }
+
+# starts_from PORTS: from a map of the first so many, under an SA that gives no tables.
+starts_from() {
+    local paths memory
+    paths=$(stock rank 3000 200 60000 | cut -d' ' -f1,2)
+    awk -v most="$1" '!/^fe80/ || ($4 && ++ports <= most)' /run/made.map >/run/fabric.map
+    sa 'drop table'
+    RDMARESOLVE_MAP=/run/fabric.map start_service
+    eventually logged service 'read a map'
+    reset_count
+    has "$(ours rank 3000 200 20000)" "$paths "
+    logged service 'samples agree with the map'
+    at_most "$(count path_get)" 10
+    memory=$(service_memory)
+    note "$(grep -o 'read a map.*' /run/out/service.log); the service took at most $memory kB, its table included"
+    at_most "$memory" 20000
+}
+test_a_map_of_them_all() {
+    rdmaresolve map --output /run/made.map 'node[0-39999]'
+    starts_from 40000
+}
+test_a_map_of_a_tenth() { starts_from 4000; }

@@ -5,6 +5,9 @@
 
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/fsuid.h>
 
 #define TIMEOUT_MS 2000
 /* Far more than a call takes on an emulated CPU. */
@@ -77,6 +80,13 @@ static void transcript(void)
 	print_call("foreign source", new_id(channel), ip("198.18.3.3", 0), ip("198.18.0.21", 1));
 	print_call("two families", new_id(channel), ip("::", 0), ip("198.18.0.21", 1));
 	print_call("unknown family", new_id(channel), &(struct sockaddr){ .sa_family = AF_UNIX }, ip("198.18.0.21", 1));
+	print_call("no family", new_id(channel), &(struct sockaddr){ 0 }, ip("198.18.0.21", 1));
+	print_call("IPv6 with no route", id, NULL, ip("2001:db8::1", 1));
+	print_call("then IPv4", id, NULL, ip("198.18.0.21", 1));
+	print_call("no source", id = new_id(channel), NULL, ip("198.18.0.26", 1));
+	printf("bind meanwhile: %d\n", rdma_bind_addr(id, ip("::", 0)));
+	print_event();
+	id = new_id(channel);
 	print_call("privileged port", new_id(channel), ip("198.18.0.1", 80), ip("198.18.0.21", 1));
 
 	print_call("source and port", id, ip("198.18.0.1", 9001), ip("198.18.0.21", 1));
@@ -143,6 +153,37 @@ static void route_goes(void)
 	expect(channel, 4, RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
 }
 
+static void handle_is_reused(void)
+{
+	struct rdma_cm_event event;
+	struct rdma_cm_id *id;
+
+	ask(20);
+	close(channel->fd);
+	CHECK((channel = rdma_create_event_channel()));
+	id = new_id(channel);
+	CHECK(next_event(channel, 1500, &event) < 0 && !rdma_bind_addr(id, ip("0.0.0.0", 0)));
+	CHECK(counters().neighbour_misses == 1);
+}
+
+static void *leave_with_other_credentials(void *unused)
+{
+	setfsuid(1234);
+	CHECK(!unshare(CLONE_NEWUTS));
+	return unused;
+}
+
+/* It runs as root. */
+static void another_thread_unshares(void)
+{
+	pthread_t thread;
+
+	ask(20);
+	ask(21);
+	CHECK(!pthread_create(&thread, NULL, leave_with_other_credentials, NULL) && !pthread_join(thread, NULL));
+	expect(channel, 2, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+}
+
 static void nothing_is_left_open(void)
 {
 	int before;
@@ -158,6 +199,7 @@ static void nothing_is_left_open(void)
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "transcript", transcript }, { "destroy-and-migrate", destroy_and_migrate },
+		{ "handle-is-reused", handle_is_reused }, { "another-thread-unshares", another_thread_unshares },
 		{ "route-goes", route_goes }, { "nothing-is-left-open", nothing_is_left_open } };
 
 	CHECK((channel = rdma_create_event_channel()));

@@ -73,6 +73,13 @@ test_destroy_and_migrate_while_waiting_for_a_turn() {
     ours addresses nothing-is-left-open
 }
 
+test_a_closed_channel_or_another_threads_unshare_while_waiting() {
+    go_cold 'latency 300'
+    ours addresses handle-is-reused
+    go_cold 'latency 300'
+    env "$OURS" addresses another-thread-unshares
+}
+
 test_a_route_that_goes_meanwhile_gives_one_error() {
     go_cold 'latency 1000'
     exits 0 env "$OURS" addresses route-goes

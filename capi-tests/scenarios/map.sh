@@ -10,11 +10,16 @@ export RDMARESOLVE_MAP=/run/fabric.map
 
 make_map() { "$LAB/on-node" spare rdmaresolve map "$@"; }
 app_solicit() { sysctl -n net.ipv4.neigh.ib0.app_solicit; }
+prints() { has "$("${@:2}")" "$1"; }
 figure() { rdmaresolve stats --json | jq ".system.$1"; }
 
 set_up() {
     sysctl -qp packaging/examples/sysctl.conf
     stock rank 4 200 20000 | cut -d' ' -f1 >/run/paths
+    # saquery asks for a table, which the tests' SA does not give.
+    truth 1 >/run/truth.1
+    truth 9 >/run/truth.9
+    truth 900 >/run/truth.900
     reset_count
     make_map 'node[0-203]' >/run/made.map 2>/run/made.log
     count path_table >/run/made.tables
@@ -64,9 +69,9 @@ test_and_so_does_one_without_the_library() { starts_a_job; }
 test_one_peer_needs_no_broadcast_and_one_that_is_not_listed_gets_it() {
     boot
     eventually logged service 'samples agree with the map'
-    same "$(stock probe route node9 1)" "$(truth 9)"
+    same "$(stock probe route node9 1)" "$(</run/truth.9)"
     same "$(counter arp_unicasts) $(figure map_arp_requests) $(figure map_in_use)" "1 1 1"
-    same "$(stock probe route node900 1 timeout=900)" "$(truth 900)"
+    same "$(stock probe route node900 1 timeout=900)" "$(</run/truth.900)"
     has "$(rdmaresolve doctor)" "ok       map: "
     at_most "$(figure map_age_seconds)" 1000
 }
@@ -80,8 +85,9 @@ test_moved_lids_addresses_and_queue_pairs_and_gone_peers() {
     boot "s/^($(gid 9)) [0-9]+/\\1 777/; s/198.18.0.11 /198.18.0.X /; s/198.18.0.12 /198.18.0.11 /; s/0.X/0.12/; s/(198.18.0.2) 0x[0-9a-f]+/\\1 0x999/"
     eventually logged service 'samples agree with the map'
     same "$(for node in 1 9 10 11 12; do ours probe route node$node 1; done)" "$expected"
-    same "$(stock probe connect server 7471)" "$(truth 1)"
+    same "$(stock probe connect server 7471)" "$(</run/truth.1)"
     at_most 3 "$(figure map_wrong_guesses)"
+    sa idle
     echo 'up 12' >/proc/vib
     eventually has_path 12
 }
@@ -89,31 +95,33 @@ test_moved_lids_addresses_and_queue_pairs_and_gone_peers() {
 test_a_map_that_the_sa_does_not_bear_out_is_not_used() {
     boot 's/ sl 0 / sl 3 /'
     eventually logged service 'do not agree with the map'
-    same "$(stock probe route node9 1) $(figure map_in_use)" "$(truth 9) 0"
+    same "$(stock probe route node9 1) $(figure map_in_use)" "$(</run/truth.9) 0"
 }
 
 has_mtu() { same "$(truth "$1" | field mtu)" "$2"; }
 set_mtu() { echo "mtu $1 $2" >/proc/vib && kill -HUP "$(</run/opensm.pid)" && eventually has_mtu "$1" "$3"; }
 
 test_a_slower_link_is_found_by_a_lone_connection_and_by_a_new_map() {
-    local paths
+    local paths slower
     set_mtu 9 1024 3
     set_mtu 20 1024 3
+    slower=$(truth 9)
     paths=$(stock rank 10 30 20000 | cut -d' ' -f1)
     make_map 'node[0-40]' >/run/new.map
     boot
     eventually logged service 'samples agree with the map'
-    within 10000 eval 'same "$(ours probe route node9 1)" "$(truth 9)"'
+    within 10000 prints "$slower" ours probe route node9 1
     mv /run/new.map $RDMARESOLVE_MAP
-    eventually eval '(($(grep -c "read a map" /run/out/service.log) == 2))'
-    eventually eval 'has "$(stock rank 10 30 20000)" "$paths"'
+    eventually prints 2 grep -c 'read a map' /run/out/service.log
+    eventually prints "$paths" stock rank 10 30 20000
+    sa idle
     set_mtu 9 4096 5
     set_mtu 20 4096 5
 }
 
 test_arp_goes_on_when_the_service_hangs_is_killed_or_stops() {
     boot
-    eventually eval '(($(app_solicit) == 1))'
+    eventually prints 1 app_solicit
     kill -STOP "$SERVICE"
     has "$(stock rank 9 1 20000 known)" resolved=1
     kill -KILL "$SERVICE"
@@ -121,7 +129,7 @@ test_arp_goes_on_when_the_service_hangs_is_killed_or_stops() {
     rdmaresolve serve --clean-up
     same "$(app_solicit)" 0
     start_service
-    eventually eval '(($(app_solicit) == 1))'
+    eventually prints 1 app_solicit
     kill "$SERVICE"
     eventually gone "$SERVICE"
     same "$(app_solicit)" 0

@@ -114,8 +114,9 @@ test_a_map_from_before_qos_or_whose_sl_varies_by_pair_gives_stocks_paths() {
         qos-match-rules qos-match-rule 'source: even' 'destination: odd' 'qos-level-name: pair' end-qos-match-rule end-qos-match-rules >/run/pairs
     restart_sm -Q -Y /run/pairs
     expected=$(stock rank 4 30 20000 | cut -d' ' -f1)
-    "$LAB/on-node" spare rdmaresolve map 'node[0-40]' >$RDMARESOLVE_MAP 2>/run/out/map.log
-    logged map 'differ by pair'
+    # IPoIB takes a moment to join its group again.
+    eventually "$LAB/on-node" spare rdmaresolve map --output $RDMARESOLVE_MAP 'node[0-40]'
+    has "$(</run/last-try)" 'differ by pair'
     RDMARESOLVE_QOS_PORTS=none start_service
     eventually logged service 'QoS is on'
     has "$(ours rank 4 30 20000)" "$expected "

@@ -11,7 +11,7 @@ boot_systemd() {
     local unit
     mkdir -p /run/units
     for unit in sysinit basic multi-user shutdown; do echo '[Unit]' >/run/units/$unit.target; done
-    ln -sf /usr/lib/systemd/system/rdmaresolve{,-modules}.service /run/units
+    ln -sf /usr/lib/systemd/system/rdmaresolve{,-modules,-map}.service /usr/lib/systemd/system/rdmaresolve-map.timer /run/units
     mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup
     start systemd env container=lab SYSTEMD_UNIT_PATH=/run/units unshare --pid --mount-proc --kill-child \
         /lib/systemd/systemd --system --unit=basic.target --default-standard-output=inherit --default-standard-error=inherit
@@ -46,7 +46,19 @@ test_the_unit_through_an_upgrade_and_a_removal() {
     same "$(stat -c %i /run/rdmaresolve)" "$directory"
     eventually is_serving_again
     says "$(stock probe route node10 1)" route node10 1
+
+    # The timer's unit makes a map, and the service has the rights to use it. Once killed, it leaves nothing changed.
+    sa idle
+    printf '%s\n' 'HOSTS=node[0-15]' MAP=/run/fabric.map >/etc/rdma/rdmaresolve-map.env
+    beside_systemd systemctl start rdmaresolve-map
+    echo 'map /run/fabric.map' >/etc/rdma/rdmaresolve.conf
     beside_systemd systemctl reload rdmaresolve
+    eventually solicits 1
+    test -s /var/lib/rdmaresolve/table.map
+    beside_systemd systemctl kill --signal KILL rdmaresolve
+    eventually solicits 0
+    rm /etc/rdma/rdmaresolve.conf
+    beside_systemd systemctl restart rdmaresolve
 
     echo "$INSTALLED" >/etc/ld.so.preload
     has "$(beside_systemd dpkg --no-triggers -r rdmaresolve 2>&1)" "/etc/ld.so.preload names the library"
@@ -54,6 +66,7 @@ test_the_unit_through_an_upgrade_and_a_removal() {
     has "$output" "$INSTALLED does not exist, so every command prints an error"
     has "$output" "service: not running"
 }
+solicits() { same "$(sysctl -n net.ipv4.neigh.ib0.app_solicit)" "$1"; }
 is_serving_again() { at_most 17 "$(rdmaresolve stats --json | jq '.system.paths // 0')"; }
 
 test_doctor_finds_a_service_older_than_its_program() {
@@ -75,9 +88,9 @@ test_the_tmpfiles_rule_spares_a_table_in_use() {
     trap "date -s '-2 days'" EXIT
     eventually is_touched
     systemd-tmpfiles --clean "$PWD/packaging/tmpfiles.conf"
-    same "$(echo /dev/shm/*/paths.*)" /dev/shm/rdmaresolve-1000/paths.v3
+    same "$(echo /dev/shm/*/paths.*)" /dev/shm/rdmaresolve-1000/paths.v4
 }
-is_touched() { ask route node5 1 && [[ $(find /dev/shm/rdmaresolve-1000/paths.v3 -mmin -60) ]]; }
+is_touched() { ask route node5 1 && [[ $(find /dev/shm/rdmaresolve-1000/paths.v4 -mmin -60) ]]; }
 
 test_root_sees_and_flushes_every_users_table() {
     export RDMARESOLVE_TTL=600
@@ -86,7 +99,7 @@ test_root_sees_and_flushes_every_users_table() {
     # What a user leaves there is not trusted.
     user mkdir /dev/shm/rdmaresolve-1002
     install -d -m 700 -o 1003 /dev/shm/rdmaresolve-1003
-    ln -s /etc/passwd /dev/shm/rdmaresolve-1003/paths.v3
+    ln -s /etc/passwd /dev/shm/rdmaresolve-1003/paths.v4
     exits 0 rdmaresolve stats --prometheus
     has "$output" 'rdmaresolve_paths{table="user",uid="1000"} 3'
     has "$output" 'rdmaresolve_sa_queries_total{table="user",uid="1001"} 5'
@@ -95,6 +108,19 @@ test_root_sees_and_flushes_every_users_table() {
     exits 1 user rdmaresolve flush --all-users
     has "$(rdmaresolve flush --all-users)" "dropped 5 paths from the table of user 1001"
     same "$(user rdmaresolve stats --json | jq .user.paths)" 0
+}
+
+test_the_prolog_warms_a_jobs_nodes_and_logs_when_it_runs_out_of_time() {
+    sed "s|/usr/bin/rdmaresolve|$T/rdmaresolve|; s|/usr/bin/logger|/bin/echo|; s/ALLOWED=30/ALLOWED=2/" packaging/examples/prolog >/run/out/prolog
+    same "$(env -i SLURM_JOB_ID=7 'SLURM_JOB_NODELIST=node[4-8]' /bin/bash /run/out/prolog)" ""
+    same "$(rdmaresolve stats --json | jq .user.paths)" 5
+    sa 'drop path'
+    has "$(env -i SLURM_JOB_ID=7 'SLURM_JOB_NODELIST=node[9-12]' /bin/bash /run/out/prolog)" "job 7: warm ran out of time after 2 s"
+}
+
+test_the_dashboard_and_the_alerts_name_only_metrics_that_exist() {
+    jq -e .panels packaging/examples/dashboard.json
+    exits 1 grep -vxFf <(rdmaresolve stats --prometheus | awk '$2 == "TYPE" { print $3 }') <(grep -ohE 'rdmaresolve_\w+' packaging/examples/{dashboard.json,alerts.yml})
 }
 
 test_the_services_figures() {

@@ -86,7 +86,8 @@ unsafe fn hold(
     // SAFETY: the caller's promise. librdmacm too copies the destination into the id.
     unsafe {
         let (bound, to) = (SockAddr::read(&(*id).source), read_address(destination)?);
-        let from = if let Some(bound) = bound { bound } else { read_address(source)? };
+        let given = if source.is_null() { SockAddr::default() } else { read_address(source)? };
+        let from = bound.unwrap_or(given);
         if caught(|| Some(RESOLVER.get()?.addresses().is_cleared(&from, &to)))? {
             return Some(false);
         }
@@ -101,15 +102,13 @@ unsafe fn hold(
     }
 }
 
-/// Null, or the family 0, is no address. `None` for a family that rdma_cm does not take.
+/// `None` for null, and for a family that rdma_cm does not take.
 #[inline(always)]
 unsafe fn read_address(address: *const u8) -> Option<SockAddr> {
     // SAFETY: the caller gives null, or a socket address that is as long as its family needs.
     unsafe {
-        match if address.is_null() { 0 } else { address.cast::<u16>().read_unaligned() } {
-            0 => Some(SockAddr::default()),
-            family => SockAddr::read(bytes(address, SockAddr::length_in(family.into()))?),
-        }
+        let family = (!address.is_null()).then(|| address.cast::<u16>().read_unaligned())?;
+        SockAddr::read(bytes(address, SockAddr::length_in(family.into()))?)
     }
 }
 

@@ -183,6 +183,20 @@ impl NetworkState {
         Ok(())
     }
 
+    pub fn forget(&mut self, neighbour: &Neighbour) -> io::Result<()> {
+        self.about_neighbour(libc::RTM_DELNEIGH, NLM_F_ACK, neighbour.link.index, neighbour.ip).map(drop)
+    }
+
+    pub fn is_permanent(&mut self, neighbour: &Neighbour) -> io::Result<bool> {
+        let reply = self.about_neighbour(libc::RTM_GETNEIGH, 0, neighbour.link.index, neighbour.ip)?;
+        Ok(field::<u16>(reply, 8).is_some_and(|state| state & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0))
+    }
+
+    /// The link that the rules and routes choose for a socket that is bound to an address but to no link.
+    pub fn link_between(&mut self, from: IpAddr, to: IpAddr) -> io::Result<u32> {
+        Ok(link_of_route(self.ask_for_route(to, Some(from), 0, 0)?).ok_or(Errno::NETUNREACH)?)
+    }
+
     /// Reports the known neighbours on the link and in the family of this one, until it has seen `most` of any state.
     pub fn known_beside(
         mut self,

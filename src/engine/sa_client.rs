@@ -73,6 +73,8 @@ pub struct SaClient {
     queue: VecDeque<Exchange>,
     in_flight: Vec<Exchange>,
     acknowledgements: Vec<Packet>,
+    /// How long the latest reply took, other than a table.
+    last_delay: Duration,
     transaction: u32,
     random: Rng,
 }
@@ -86,6 +88,7 @@ impl SaClient {
             queue: VecDeque::new(),
             in_flight: Vec::new(),
             acknowledgements: Vec::new(),
+            last_delay: Duration::ZERO,
             transaction: random.u32(..),
             random,
         }
@@ -110,6 +113,12 @@ impl SaClient {
     /// Whether a reply with this transaction ID is still wanted.
     pub fn awaits(&self, transaction: u32) -> bool {
         self.in_flight.iter().any(|exchange| exchange.transaction == transaction)
+    }
+
+    /// How far behind the SA seems to be, by its latest reply and by the requests that still await one.
+    pub fn delay(&self, now: Moment) -> Duration {
+        let awaited = self.in_flight.iter().filter(|exchange| !exchange.request.is_bulk());
+        awaited.map(|exchange| now.since(exchange.sent_at)).fold(self.last_delay, Duration::max)
     }
 
     /// Gives up on every request.
@@ -157,6 +166,9 @@ impl SaClient {
         }
         let index = self.in_flight.iter().position(|exchange| exchange.transaction == header.transaction.get())?;
         let exchange = self.in_flight.swap_remove(index);
+        if !packet.timed_out && !exchange.request.is_bulk() {
+            self.last_delay = now.since(exchange.sent_at);
+        }
         match header.status.get() {
             _ if packet.timed_out => self.retry(exchange, SaError::Silent, now),
             code if code & status::REDIRECT != 0 => {
@@ -245,6 +257,15 @@ mod tests {
         let mut sent: Vec<_> = std::iter::from_fn(|| client.next_to_send(Moment::PAST)).collect();
         let event = client.receive(reply(sent.remove(5).0, 0), Moment::PAST);
         assert!(matches!(event, Some(SaEvent::Done { request: SaRequest::Subscribe(5), result: Ok(_), .. })));
+    }
+
+    #[test]
+    fn the_delay_is_the_latest_replys_or_a_longer_wait() {
+        let (mut client, at) = (asking(2), |seconds| Moment::PAST + Duration::from_secs(seconds));
+        let first = client.next_to_send(at(0)).unwrap().0;
+        client.next_to_send(at(2));
+        client.receive(reply(first, 0), at(3));
+        assert_eq!([3, 9].map(|now| client.delay(at(now)).as_secs()), [3, 7]);
     }
 
     #[test]

@@ -195,8 +195,7 @@ impl<Q> Server<Q> {
         }
         if now >= self.arp.due_at() {
             let awaited: BTreeSet<_> = self.held.values().map(|held| held.query.ends.dgid).collect();
-            let sa_reply = evidence.window(self.upkeep.gid(), now).traffic.timing(now).recent;
-            self.arp.step(sa_reply, |peer| awaited.contains(&peer), now);
+            self.arp.step(sa.delay(now), |peer| awaited.contains(&peer), now);
         }
         self.review_ipoib(evidence, now);
         self.routes.step(evidence, polled_at, now);
@@ -248,7 +247,7 @@ impl<Q> Server<Q> {
     /// been silent for that long, the kernel is left to ask for itself.
     fn admit(&mut self, evidence: &Evidence, number: u64, (asker, query, since): (Q, PathQuery, Moment), now: Moment) {
         if self.upkeep.will_guess(&query, now)
-            && !self.upkeep.key(query).is_some_and(|key| evidence.own_entry_expires(&key).is_some())
+            && self.upkeep.key(query).is_none_or(|key| evidence.own_entry_expires(&key).is_none())
         {
             self.awaits_map_until.get_or_insert(now + LONGEST_SURVEY_SILENCE);
             self.held.insert(number, HeldQuery { asker, query, key: None, since });

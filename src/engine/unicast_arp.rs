@@ -32,6 +32,8 @@ struct Asked {
 pub struct UnicastArp {
     asked: BTreeMap<(IpAddr, u32), Asked>,
     orders: VecDeque<ArpOrder>,
+    /// When the oldest request began that has been answered since the last step.
+    oldest_answered: Option<Moment>,
     next_step: Moment,
 }
 
@@ -49,7 +51,9 @@ impl UnicastArp {
 
     /// The kernel has learned where an address is. True if we had guessed otherwise.
     pub fn learn(&mut self, link: u32, found: MapAddress) -> bool {
-        self.asked.remove(&(found.ip, link)).is_some_and(|asked| asked.guess != found)
+        let Some(asked) = self.asked.remove(&(found.ip, link)) else { return false };
+        self.oldest_answered = Some(self.oldest_answered.map_or(asked.began, |oldest| oldest.min(asked.began)));
+        asked.guess != found
     }
 
     pub fn next_order(&mut self) -> Option<ArpOrder> {
@@ -61,10 +65,12 @@ impl UnicastArp {
     }
 
     /// Broadcasts for the ports that have stayed silent. A request cannot leave while IPoIB `awaits_path` to its port.
+    /// Nor is it late while answers to earlier ones still come, as when this host is slow to take a job's.
     pub fn step(&mut self, sa_reply: Duration, awaits_path: impl Fn(Gid) -> bool, now: Moment) {
+        let oldest_answered = self.oldest_answered.take().unwrap_or(Moment::NEVER);
         for asked in self.asked.values_mut() {
             match asked.left_at {
-                Some(_) if awaits_path(asked.guess.gid) => asked.left_at = Some(now),
+                Some(_) if asked.began >= oldest_answered || awaits_path(asked.guess.gid) => asked.left_at = Some(now),
                 Some(left_at) if now >= left_at + PEERS_TIME + 3 * sa_reply => {
                     asked.left_at = None;
                     self.orders.push_back((asked.neighbour, None));
@@ -115,6 +121,19 @@ mod tests {
         assert_eq!(broadcasts(asking(Some(guess())), 0, 0), [100]);
         assert_eq!(broadcasts(asking(Some(guess())), 200, 410), [1100]);
         assert_eq!(broadcasts(asking(None), 0, 0), []);
+    }
+
+    #[test]
+    fn only_an_answer_to_an_earlier_request_gives_more_time() {
+        for (other_began, broadcast_at) in [(START - MS, 200), (START + MS, 100)] {
+            let mut arp = asking(Some(guess()));
+            let other = MapAddress { ip: Ipv4Addr::new(192, 0, 2, 10).into(), ..guess() };
+            let link = Link { index: 1, port: gid(1), pkey: PKey::DEFAULT };
+            arp.solicit(Neighbour { ip: other.ip, link }, Some(other), other_began);
+            (arp.orders, arp.next_step) = (VecDeque::new(), START + PEERS_TIME);
+            arp.learn(1, other);
+            assert_eq!(broadcasts(arp, 0, 0), [broadcast_at]);
+        }
     }
 
     #[test]

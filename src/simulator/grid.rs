@@ -204,7 +204,13 @@ pub fn for_lab(cells: usize, seed: u64) -> Vec<(Cell, JobReport)> {
         is_small && !cell.is_crowd && cell.kind == Peers::Unknown && cell.service.is_none()
     };
     let run = |cell: Cell| {
-        let job = Job { hosts: 1, processes: cell.processes, peers: cell.peers, timeout: cell.timeout(), is_cold: cell.is_cold };
+        let job = Job {
+            hosts: 1,
+            processes: cell.processes,
+            peers: cell.peers,
+            timeout: cell.timeout(),
+            is_cold: cell.is_cold,
+        };
         (cell, Start::Plain(Contender::Library).in_lab(cell.sa(Guard::None), job))
     };
     let drawn = std::iter::repeat_with(|| Cell::draw(&mut random)).filter(fits).map(run);

@@ -26,7 +26,10 @@ fn print_cells_for_lab(seed: u64) {
     for (cell, report) in grid::for_lab(20, seed) {
         let Cell { latency_ms, loss_percent, rate, timeout_ms, peers, processes, is_cold, .. } = cell;
         let (resolved, ms) = (report.resolved, report.took.as_millis());
-        println!("{latency_ms} {loss_percent} {rate} {timeout_ms} {peers} {processes} {} {resolved} {ms}", u8::from(is_cold));
+        println!(
+            "{latency_ms} {loss_percent} {rate} {timeout_ms} {peers} {processes} {} {resolved} {ms}",
+            u8::from(is_cold)
+        );
     }
 }
 
@@ -46,7 +49,12 @@ fn print_figures() {
         }
     }
     for (name, start) in [CONTENDERS[0], CONTENDERS[2]] {
-        print_job("model_silent", name, 1, start.in_lab(SaTraits { loss: 1.0, ..SaTraits::IDLE }, Job { peers: 30, ..Job::LAB }));
+        print_job(
+            "model_silent",
+            name,
+            1,
+            start.in_lab(SaTraits { loss: 1.0, ..SaTraits::IDLE }, Job { peers: 30, ..Job::LAB }),
+        );
     }
     for nodes in [1000, 10_000, 40_000] {
         for (name, start) in CONTENDERS.into_iter().filter(|&(_, start)| start != Start::WithNoTable) {

@@ -1,5 +1,6 @@
 //! The kernel's neighbour table, the ARP that fills it, and `rdma_resolve_addr`, which waits for that.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -69,8 +70,8 @@ impl World {
     }
 
     pub(crate) fn solicit(&mut self, host: usize, peer: usize) {
-        if !self.hosts[host].neighbours.asking.contains_key(&peer) {
-            self.hosts[host].neighbours.asking.insert(peer, BROADCASTS);
+        if let Entry::Vacant(entry) = self.hosts[host].neighbours.asking.entry(peer) {
+            entry.insert(BROADCASTS);
             match self.hosts[host].service.as_mut().filter(|service| service.map.is_some()) {
                 Some(service) => {
                     service.server.solicit(Fabric::neighbour(host, peer), self.timeline.now);

@@ -69,7 +69,14 @@ pub fn run(nodes: usize, hosts: usize, seed: u64) -> WeekReport {
 
 /// The share of the SA in a week of jobs of six hours, between which every node reboots and starts from the map.
 pub fn share_with_reboots(nodes: usize, seed: u64) -> f64 {
-    let setup = Setup { seed, nodes, hosts: 1, contender: Contender::Service, sa: SaTraits::IDLE, kernel: KernelKind::Unlimited };
+    let setup = Setup {
+        seed,
+        nodes,
+        hosts: 1,
+        contender: Contender::Service,
+        sa: SaTraits::IDLE,
+        kernel: KernelKind::Unlimited,
+    };
     let mut world = World::new(setup);
     let map = world.fabric.map();
     while world.elapsed() < 7 * DAY {

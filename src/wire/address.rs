@@ -66,6 +66,13 @@ impl SockAddr {
         if self.family() == AF_IB { self.with_port_in(space, port) } else { Self { port: port.into(), ..self } }
     }
 
+    /// The address that stands for any in this one's family, with port 0.
+    pub fn wildcard(self) -> Self {
+        let mut any = Self::default();
+        any.as_mut_bytes()[..2].copy_from_slice(&self.as_bytes()[..2]);
+        any
+    }
+
     pub fn with_service(self, service: ServiceId) -> Self {
         Self { service, service_mask: U64::MAX_VALUE, ..self }
     }

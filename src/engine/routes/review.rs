@@ -62,7 +62,8 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                     // A peer that has ignored our probe keeps the service waiting too, before that asks the SA.
                     let timeout_at_sa = timeout.max(shortest);
                     let is_probed_again = has_service && !waiter.is_miss;
-                    let delay = self.listener_delay + probe_timer::usual_wait(timeout_at_sa) * u32::from(is_probed_again);
+                    let delay =
+                        self.listener_delay + probe_timer::usual_wait(timeout_at_sa) * u32::from(is_probed_again);
                     let fails_at = silent_from + delay + timeout_at_sa.longest_silence(evidence.rules.tick);
                     // Requests that began moments apart are dealt with together.
                     let soon = now + timeout.negligible() / 2;

@@ -39,6 +39,8 @@ pub struct Duty {
     attentive_until: Moment,
     pub namespace: Namespace,
     pub fitness: HelperFitness,
+    /// The thread is about to be relieved, and is to hold no address any longer.
+    pub is_ending: bool,
 }
 
 fn new_wakeup() -> io::Result<Descriptor> {
@@ -65,7 +67,7 @@ impl Duty {
 
     /// The thread ends when it next wakes. Keep the returned eventfd open until then, to be sure that it does.
     pub fn relieve(&mut self) -> Option<Descriptor> {
-        (self.generation, self.fitness) = (self.generation + 1, HelperFitness::Unfit);
+        (self.generation, self.fitness, self.is_ending) = (self.generation + 1, HelperFitness::Unfit, false);
         self.wake();
         self.wakeup.take()
     }

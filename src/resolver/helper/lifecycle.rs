@@ -1,6 +1,7 @@
 //! Starting, replacing and stopping the thread.
 
 use std::io;
+use std::time::Duration;
 
 use drivers::clock;
 
@@ -41,13 +42,26 @@ impl Work {
 impl Background {
     /// Returns once the kernel no longer counts the thread.
     pub fn stop(self) {
-        let mut work = self.lock();
+        let mut work = self.have_addresses_released();
         let (_wakeup, thread) = (work.relieve_helper(), work.state.duty.take_thread());
         work.state.watch.network.stop(self.caches);
         drop(work);
         if let Some(thread) = thread {
             thread.join();
         }
+    }
+
+    /// The thread has the credentials of the ids' channels, which the caller may lack.
+    fn have_addresses_released(self) -> Work {
+        const LONGEST_WAIT: Duration = Duration::from_secs(1);
+        let mut work = self.lock();
+        if work.state.addresses.is_empty() {
+            return work;
+        }
+        work.state.duty.is_ending = true;
+        work.wake_helper();
+        drop(work);
+        self.wait_while(clock::now() + LONGEST_WAIT, |state| !state.addresses.is_empty())
     }
 
     /// Starts a helper if any id needs one.

@@ -92,6 +92,9 @@ impl Rounds {
 /// Whatever has come is taken before the route engine looks at the time.
 fn advance(work: &mut Work) {
     let caches = work.background.caches;
+    if work.state.duty.is_ending {
+        work.state.arp.abandon(caches);
+    }
     work.state.arp.step(caches);
     work.act();
     let State { routes, arp, lookups, watch, files, duty, .. } = &mut *work.state;

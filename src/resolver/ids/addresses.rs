@@ -34,6 +34,8 @@ pub struct HeldAddress {
     request: ArpRequest,
     /// The host may close the channel, and its number may then be a file's.
     channel_file: FileId,
+    /// With its port. It tells the id from a later one that has the same channel number and handle.
+    bound_to: SockAddr,
 }
 
 /// All are by handle.
@@ -54,20 +56,19 @@ impl HeldAddresses {
         (call, request): (AddressCall, ArpRequest),
         is_helper_fit: impl FnOnce() -> bool,
     ) -> ArpAdmission {
-        let (kernel, mut channel_file) = (call.kernel, None);
+        let (kernel, mut identity) = (call.kernel, None);
         // An id that had this handle was closed behind our back.
         self.forget(arp, kernel.handle);
         let can_release = || {
-            let is_usable = is_helper_fit() && kernel.lacks_route();
-            let is_bound = || call.is_bound || !call.source.is_set() || kernel.bind(&call.source).is_ok();
-            channel_file = FileId::of(kernel.channel).ok().filter(|_| is_usable && is_bound());
-            channel_file.is_some()
+            let channel_file = FileId::of(kernel.channel).ok().filter(|_| is_helper_fit() && kernel.lacks_route());
+            identity = channel_file.and_then(|file| Some((file, bind(&call)?)));
+            identity.is_some()
         };
         let target = Target::new(call.source, call.destination, call.space, 0);
         let admission = arp.request(caches, (Client::Id(kernel.handle), target), request, can_release);
-        if let (ArpAdmission::Held, Some(channel_file)) = (admission, channel_file) {
+        if let (ArpAdmission::Held, Some((channel_file, bound_to))) = (admission, identity) {
             log::debug!("address {}: waiting for a turn at ARP", call.destination);
-            self.held.insert(kernel.handle, HeldAddress { call, request, channel_file });
+            self.held.insert(kernel.handle, HeldAddress { call, request, channel_file, bound_to });
         }
         admission
     }
@@ -87,10 +88,17 @@ impl HeldAddresses {
     }
 
     pub fn release(&mut self, handle: u32, timeout: Duration) {
-        let is_open = |id: &HeldAddress| FileId::of(id.call.kernel.channel).is_ok_and(|file| file == id.channel_file);
-        if let Some(id) = self.held.remove(&handle).filter(is_open) {
+        let is_same = |id: &HeldAddress| {
+            FileId::of(id.call.kernel.channel).is_ok_and(|file| file == id.channel_file)
+                && id.call.kernel.source().is_ok_and(|source| source == id.bound_to)
+        };
+        if let Some(id) = self.held.remove(&handle).filter(is_same) {
             self.hand_to_kernel(&id.call, timeout);
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
     }
 
     /// An id that a forked child has inherited may have the handle of one of the child's own.
@@ -136,4 +144,22 @@ impl HeldAddresses {
             self.failed.insert(call.kernel.handle, (call.address, -error.raw_os_error().unwrap_or(libc::EIO)));
         }
     }
+}
+
+/// Binds the id as its call would, and returns what it is then bound to. `None` where the kernel must judge the call.
+fn bind(call: &AddressCall) -> Option<SockAddr> {
+    let AddressCall { kernel, source, destination, .. } = *call;
+    if !call.is_bound && source.is_set() {
+        kernel.bind(&source).ok()?;
+    } else if !call.is_bound && destination.link_scope().is_some() {
+        // Only the kernel's own binding also ties the id to the link.
+        return kernel.source().ok().filter(|bound| !bound.is_set());
+    } else if !call.is_bound
+        && let Err(error) = kernel.bind(&destination.wildcard())
+        // A call that failed has left the id bound, and librdmacm does not show that.
+        && error.raw_os_error() != Some(libc::EINVAL)
+    {
+        return None;
+    }
+    kernel.source().ok().filter(|bound| !bound.is_set() || bound.family() == destination.family())
 }

@@ -179,7 +179,9 @@ fn processes_that_come_and_go_do_not_put_off_a_silent_sas_error() {
 
 #[test]
 fn the_library_alone_starts_a_cold_job_at_any_rate_that_ipoib_can_bear() {
-    let cold = |rate, timeout| Start::Plain(Contender::Library).in_lab(SaTraits::at_rate(rate), Job { is_cold: true, timeout, ..Job::LAB });
+    let cold = |rate, timeout| {
+        Start::Plain(Contender::Library).in_lab(SaTraits::at_rate(rate), Job { is_cold: true, timeout, ..Job::LAB })
+    };
     let report = cold(50.0, 2 * SECOND);
     assert!(report.resolved == 1600 && report.queries <= 480 && report.took <= 10 * SECOND, "{report:?}");
     for (rate, timeout) in [(5.0, 2 * SECOND), (25.0, 500 * MS), (700.0, 100 * MS)] {
@@ -211,7 +213,14 @@ fn a_job_goes_by_an_old_table_without_waiting_for_a_busy_sa() {
 
 #[test]
 fn qos_that_comes_on_is_followed_within_two_ttl_on_two_thousand_nodes() {
-    let setup = Setup { seed: 1, nodes: 2000, hosts: 1, contender: Contender::Service, sa: SaTraits::IDLE, kernel: KernelKind::Unlimited };
+    let setup = Setup {
+        seed: 1,
+        nodes: 2000,
+        hosts: 1,
+        contender: Contender::Service,
+        sa: SaTraits::IDLE,
+        kernel: KernelKind::Unlimited,
+    };
     for after in [600, 650, 700] {
         let mut world = World::new(setup);
         world.run_for(after * SECOND);
