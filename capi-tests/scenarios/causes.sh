@@ -59,6 +59,23 @@ fills_and_explains() {
     both_explain "the neighbour table is full: gc_thresh3 is 8" "Raise net.ipv4.neigh.default.gc_thresh1" 198.19.0.2
 }
 
+test_verify_does_not_vouch_for_the_old_holder_of_an_address() {
+    ip -n server address add 198.18.9.9/15 dev ib0
+    eventually resolves 198.18.9.9 1
+    exits 0 "${CLI[@]}" query --verify 198.18.9.9
+    exits 0 rdmaresolve query --verify 198.18.9.9
+    ip -n server address del 198.18.9.9/15 dev ib0
+    ip -n spare address add 198.18.9.9/15 dev ib0
+    exits 1 "${CLI[@]}" query --verify 198.18.9.9
+    has "$output" "NOT VERIFIED: that port does not answer for the address"
+    exits 3 rdmaresolve query --verify 198.18.9.9
+    has "$output" "the address has moved to"
+    exits 0 "${CLI[@]}" query --verify 198.18.9.9
+    ip -n spare address del 198.18.9.9/15 dev ib0
+    exits 3 rdmaresolve query --verify 198.18.9.9
+    has "$output" "no port answers ARP"
+}
+
 test_two_rails_without_arp_settings() {
     ip netns attach client 1
     ip netns exec spare rdma dev set vib3 netns client
@@ -71,6 +88,32 @@ test_two_rails_without_arp_settings() {
     has "$output" "warning  ib0 and ib1 share a subnet"
     sysctl -q net.ipv4.conf.all.arp_{ignore=1,announce=2}
     exits 0 "${CLI[@]}" doctor
+
+    explains "on ib1, which drops what ib0 sends it" "Run \`sysctl net.ipv4.conf.all.accept_local=1" query --source client 198.18.0.100
+    sysctl -q net.ipv4.conf.all.accept_local=1
+    eventually "${CLI[@]}" query --source client 198.18.0.100
+
+    sysctl -q net.ipv4.conf.all.{accept_local=0,arp_ignore=0,arp_announce=0,arp_filter=1}
+    explains "ib0 and ib1 share a subnet" "Run" doctor
+    ip route add 198.18.0.0/15 dev ib1 table 7
+    ip rule add from 198.18.0.100 table 7
+    exits 0 "${CLI[@]}" doctor
+    ip rule del table 7
+    sysctl -q net.ipv4.conf.all.arp_filter=0
+}
+
+test_a_gateway_that_only_this_source_has() {
+    ip route add 10.56.0.0/16 via 198.18.0.2 table 8
+    ip rule add from 198.18.0.1 table 8
+    explains "behind the IP gateway 198.18.0.2" "Use an address" query --source client 10.56.0.9
+    ip rule del table 8
+}
+
+test_a_permanent_neighbour_that_names_a_replaced_adapter() {
+    ip neighbour replace 198.18.0.2 dev ib0 nud permanent lladdr 00:00:00:02:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:77:77
+    trap 'ip neighbour del 198.18.0.2 dev ib0' EXIT
+    explains "permanent neighbour entry for 198.18.0.2 on ib0" "" query server
+    has "$output" "run \`ip neighbour del 198.18.0.2 dev ib0\`"
 }
 
 test_an_interface_that_is_down_or_lacks_its_pkey() {
@@ -114,7 +157,7 @@ test_qos_off_with_and_without_a_policy() {
     has "$output" "so \`qos off\` would be safe"
     write_qos_policy
     restart_sm -Q -Y /run/qos
-    has "$(rdmaresolve doctor)" "would not be safe"
+    has "$(rdmaresolve doctor)" "With \`qos_ports\`"
     export RDMARESOLVE_QOS=off RDMARESOLVE_TTL=600
     exits 1 rdmaresolve doctor
     has "$output" "is set, but the SA has QoS on"
@@ -128,7 +171,7 @@ test_qos_off_with_and_without_a_policy() {
 test_verify_claims_no_fresh_answer_from_a_hung_sm() {
     start_serving
     kill -STOP "$(</run/opensm.pid)"
-    exits 0 "${CLI[@]}" query --verify node9
+    exits 1 "${CLI[@]}" query --verify node9
     has "$output" "NOT VERIFIED"
     same "$("${CLI[@]}" query --verify --json node9 | jq '.[0].verify.matches')" null
     exits 1 rdmaresolve query --verify node9

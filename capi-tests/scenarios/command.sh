@@ -67,7 +67,8 @@ test_verify_finds_a_stale_path_and_flush_drops_it() {
 test_verify_says_when_a_cache_is_in_the_way() {
     start_service
     eventually logged service loaded
-    has "$("${CLI[@]}" query node9 --verify)" "stands before the SA"
+    exits 1 "${CLI[@]}" query node9 --verify
+    has "$output" "stands before the SA"
     reset_count
     exits 0 rdmaresolve query node9 --verify
     lacks "stands before the SA"
@@ -175,7 +176,7 @@ test_doctor_tells_a_dead_service_from_a_stopped_one() {
 doctor_says() { has "$(rdmaresolve doctor)" "$1"; }
 test_doctor_finds_an_exposed_table() {
     ours probe route node5 1
-    chmod 666 /dev/shm/rdmaresolve-1000/paths.v3
+    chmod 666 /dev/shm/rdmaresolve-1000/paths.v4
     finds "permissions are unsafe" "${CLI[@]}"
 }
 test_doctor_finds_a_port_down() {

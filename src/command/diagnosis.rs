@@ -1,12 +1,12 @@
 //! From a lookup that failed to the cause, as far as this user can find it out.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, ToSocketAddrs};
 
 use drivers::network_state::{IpRoute, NetworkState};
 use drivers::port::Port;
 use resolver::Failure;
-use wire::{Endpoints, PKey, SockAddr, Target};
+use wire::{Endpoints, PKey, Target};
 
 use crate::fault::Fault;
 use crate::ipoib::{self, Interface};
@@ -68,7 +68,11 @@ impl Diagnosis {
     }
 
     fn has(&self, ip: Option<IpAddr>) -> bool {
-        self.interfaces.iter().flat_map(|(interface, _)| &interface.networks).any(|network| Some(network.addr()) == ip)
+        self.owner_of(ip).is_some()
+    }
+
+    fn owner_of(&self, ip: Option<IpAddr>) -> Option<&Interface> {
+        self.interfaces.iter().map(|(interface, _)| interface).find(|interface| ip.is_some_and(|ip| interface.has(ip)))
     }
 
     fn of_address(&self, target: &Target, suggest: impl FnOnce() -> Option<String>) -> Option<Fault> {
@@ -80,12 +84,17 @@ impl Diagnosis {
         {
             return Some(fault.clone());
         }
+        if let (Some(from), Some(to)) = (self.owner_of(target.source.ip()), self.owner_of(Some(ip)))
+            && from.name != to.name
+            && ip.is_ipv4()
+        {
+            return from.local_fault(to);
+        }
         let use_ipoib = || match suggest() {
             Some(name) => format!("Use {name}, which resolves onto IPoIB."),
             None => "Use the name or address of the peer's IPoIB interface, such as NAME-ib.".to_owned(),
         };
-        let route = NetworkState::open()
-            .and_then(|mut network| network.route(&SockAddr::default(), &SocketAddr::new(ip, 0).into()));
+        let route = NetworkState::open().and_then(|mut network| network.route(&target.source, &target.destination));
         let Ok(IpRoute { link, gateway, .. }) = route else {
             return Some(Fault::new("this host has no route to the address", use_ipoib()));
         };

@@ -4,6 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
+use drivers::network_state::NetworkState;
 use drivers::port::Port;
 use ipnet::IpNet;
 use wire::{Gid, PKey};
@@ -81,7 +82,10 @@ impl Interface {
             other.name != self.name && other.is_up() && shares
         };
         let other = all.iter().find(is_beside).filter(|_| self.is_up())?;
-        let is_careful = |rail: &Self| rail.arp_setting("arp_ignore") >= 1 && rail.arp_setting("arp_announce") >= 2;
+        let is_careful = |rail: &Self| {
+            rail.setting("arp_ignore") >= 1 && rail.setting("arp_announce") >= 2
+                || rail.setting("arp_filter") >= 1 && rail.has_source_routes()
+        };
         (!is_careful(self) || !is_careful(other)).then(|| {
             Fault::new(
                 format!(
@@ -93,7 +97,32 @@ impl Interface {
         })
     }
 
-    fn arp_setting(&self, setting: &str) -> u32 {
+    /// Linux drops a packet whose source is one of the host's own addresses, and so one rail's ARP to another.
+    pub fn local_fault(&self, other: &Self) -> Option<Fault> {
+        [self, other].iter().any(|rail| rail.setting("accept_local") == 0).then(|| {
+            Fault::new(
+                format!("the address is this host's own, on {}, which drops what {} sends it", other.name, self.name),
+                "Run `sysctl net.ipv4.conf.all.accept_local=1`.",
+            )
+        })
+    }
+
+    pub fn has(&self, ip: IpAddr) -> bool {
+        self.networks.iter().any(|network| network.addr() == ip)
+    }
+
+    /// With `arp_filter`, an interface answers for an address only if traffic from that address would leave by it.
+    fn has_source_routes(&self) -> bool {
+        let (Ok(mut state), Some(index)) = (NetworkState::open(), attribute(&self.name, "ifindex")) else {
+            return false;
+        };
+        self.networks.iter().filter(|network| network.addr().is_ipv4()).all(|network| {
+            let peer = network.hosts().find(|&ip| state.owner_of(ip).is_err());
+            peer.is_none_or(|peer| state.link_between(network.addr(), peer).is_ok_and(|link| link.to_string() == index))
+        })
+    }
+
+    fn setting(&self, setting: &str) -> u32 {
         let of = |link: &str| {
             fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link}/{setting}")).ok()?.trim().parse().ok()
         };

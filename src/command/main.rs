@@ -5,6 +5,7 @@ mod devices;
 mod diagnosis;
 mod doctor;
 mod fault;
+mod holder;
 mod hosts;
 mod inspect;
 mod ipoib;
@@ -18,6 +19,7 @@ mod run;
 mod serve;
 mod stats;
 mod truth;
+mod verdict;
 mod warm;
 
 use std::io::{self, Write};

@@ -16,9 +16,10 @@ use wire::{PathRecord, SockAddr, Target};
 
 use crate::diagnosis::{Diagnosis, why_no_path};
 use crate::fault::Fault;
+use crate::holder::{Holder, NeighbourEntry};
 use crate::output::{path_json, path_text, print_json, time};
-use crate::truth::{self, Truth};
-use crate::{exit_code, ipoib, peer};
+use crate::verdict::Verdict;
+use crate::{exit_code, ipoib, peer, truth};
 
 /// Longer than a lookup's own timeouts together.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,7 +31,7 @@ pub struct Query {
     /// Names, IP addresses or GIDs. Write a port after IPv6 text as [fe80::2:c903:0:1]:7471
     #[arg(required = true, value_name = "HOST[:PORT]")]
     hosts: Vec<String>,
-    /// Compare each path with a fresh answer from the SA, as librdmacm reads it
+    /// Check who holds each address, and compare its path with a fresh answer from the SA, as librdmacm reads it
     #[arg(long)]
     verify: bool,
     #[command(flatten)]
@@ -51,8 +52,7 @@ struct Step {
 #[derive(Default)]
 struct Report {
     steps: Vec<Step>,
-    verified: Option<(PathRecord, Truth)>,
-    is_qos_off: bool,
+    verdict: Option<Verdict>,
     warning: Option<Fault>,
     error: Option<anyhow::Error>,
 }
@@ -64,10 +64,11 @@ impl Query {
         let source = self.options.source(resolver)?;
         let (mut all, mut failed, mut differs) = (Vec::new(), false, false);
         for host in &self.hosts {
-            let mut report = Report { is_qos_off: resolver.settings().qos_off, ..Report::default() };
+            let mut report = Report::default();
             report.error = self.resolve(resolver, source, host, &mut report).err();
-            failed |= report.error.is_some() || report.verified.as_ref().is_some_and(|(_, truth)| truth.path.is_err());
-            differs |= report.differs();
+            let matches = report.verdict.as_ref().map(Verdict::matches);
+            failed |= report.error.is_some() || matches == Some(None);
+            differs |= matches == Some(Some(false));
             if self.json { all.push(report.json(host)) } else { report.print(out, host)? }
         }
         if self.json {
@@ -93,13 +94,15 @@ impl Query {
             took: named_at.since(began),
         });
 
+        // One that the lookup itself makes needs no check.
+        let entry = if self.verify { NeighbourEntry::of(&target) } else { None };
         let probes = || resolver.counters().total(Counter::Probes);
         let (probes_before, progress) = (probes(), look_up(resolver, &target, Need::Hint));
         let (ended_at, located) = (clock::now(), progress.located());
         if let Some(located) = located {
             let (ends, from) = (located.location.ends, located.location.source.ip());
             let rails = ipoib::interfaces();
-            let rail = rails.iter().find(|rail| rail.networks.iter().any(|network| Some(network.addr()) == from));
+            let rail = rails.iter().find(|rail| from.is_some_and(|from| rail.has(from)));
             report.warning = rail.and_then(|rail| rail.rail_fault(&rails));
             if located.location.is_by_gid() && !resolver.settings().af_ib_first {
                 report.warning = Some(Fault::new(
@@ -135,7 +138,9 @@ impl Query {
         }
         if self.verify {
             let key = located.location.key(&target).ok_or_else(|| anyhow!("the port has no SA"))?;
-            report.verified = Some((*path, truth::verify(&path, &target, key.query())));
+            let truth = truth::verify(&path, &target, key.query());
+            let holder = entry.map_or(Holder::Confirmed, |entry| entry.check(&target, path.dgid));
+            report.verdict = Some(Verdict { ours: *path, truth, holder, is_qos_off: resolver.settings().qos_off });
         }
         Ok(())
     }
@@ -154,7 +159,8 @@ fn outcome(progress: &Progress, target: &Target, host: &str) -> Result<Found> {
         None => bail!("no answer within {}", time(TIMEOUT)),
     };
     let refused = progress.located().filter(|_| matches!(failure, Failure::NoPath));
-    bail!(refused.and_then(|located| why_no_path(located.location.ends)).unwrap_or_else(|| {
+    let with_entry = |fault| NeighbourEntry::of(target).iter().fold(fault, |fault, entry| entry.blame(fault));
+    bail!(refused.and_then(|located| why_no_path(located.location.ends)).map(with_entry).unwrap_or_else(|| {
         let diagnosis = Diagnosis::new();
         diagnosis.explain(target, failure, || diagnosis.ipoib_name_of(peer::split(host).0))
     }))
@@ -182,19 +188,6 @@ fn confirmation(cached: &PathRecord, confirmed: &Found, has_probed: bool, took: 
 }
 
 impl Report {
-    fn differs(&self) -> bool {
-        let differs = |(ours, truth): &(PathRecord, Truth)| {
-            truth.path.as_ref().is_ok_and(|path| path.essentials() != ours.essentials())
-        };
-        self.verified.as_ref().is_some_and(differs)
-    }
-
-    /// `None` if no fresh answer came.
-    fn matches(&self) -> Option<bool> {
-        let (_, truth) = self.verified.as_ref()?;
-        (self.differs() || truth.path.is_ok() && truth.is_direct).then(|| !self.differs())
-    }
-
     fn remedy(&self) -> Option<&str> {
         let fault = self.error.as_ref()?.downcast_ref::<Fault>()?;
         Some(&fault.remedy)
@@ -205,22 +198,7 @@ impl Report {
         for Step { name, text, source, took, .. } in &self.steps {
             writeln!(out, "  {name:8} {text}  ({source}, {})", time(*took))?;
         }
-        if let Some((ours, truth)) = &self.verified {
-            let verdict = match &truth.path {
-                Ok(path) if self.differs() && self.is_qos_off && path.dlid == ours.dlid => format!(
-                    "DIFFERS from a fresh answer: {}; remove the setting `qos off`, since paths here depend on the service",
-                    path_text(path)
-                ),
-                Ok(path) if self.differs() => {
-                    format!("DIFFERS from a fresh answer: {}; run `rdmaresolve flush`", path_text(path))
-                }
-                Ok(_) if truth.is_direct => "matches a fresh answer".to_owned(),
-                Ok(_) => {
-                    "NOT VERIFIED: a cache (our service or ibacm) stands before the SA; run as root to get past it"
-                        .to_owned()
-                }
-                Err(error) => format!("FAILED: {error:#}"),
-            };
+        if let Some(verdict) = &self.verdict {
             writeln!(out, "  verify   {verdict}")?;
         }
         if let Some(Fault { cause, remedy }) = &self.warning {
@@ -239,13 +217,8 @@ impl Report {
             object[step.name]["answered_by"] = step.source.as_str().into();
             object[step.name]["seconds"] = step.took.as_secs_f64().into();
         }
-        if let Some((_, truth)) = &self.verified {
-            object["verify"] = json!({
-                "matches": self.matches(),
-                "direct": truth.is_direct,
-                "path": truth.path.as_ref().ok().map(path_json),
-                "error": truth.path.as_ref().err().map(|error| format!("{error:#}")),
-            });
+        if let Some(verdict) = &self.verdict {
+            object["verify"] = verdict.json();
         }
         object
     }

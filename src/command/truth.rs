@@ -10,7 +10,7 @@ use drivers::librdmacm::{self, StockError};
 use drivers::port::Port;
 use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
-use drivers::ucma::Channel;
+use drivers::ucma::{Channel, KernelId};
 use drivers::verbs::PortEvents;
 use engine::sa_client::{SaError, SaEvent};
 use resolver::Failure;
@@ -87,20 +87,34 @@ pub fn request_within(session: &mut Session, request: SaRequest, timeout: Durati
 /// The path as the library would read it from the kernel, unchecked.
 pub fn by_private_id(target: &Target) -> Result<PathRecord> {
     let channel = Channel::open().context("cannot open rdma_cm")?;
-    let outcome = || loop {
+    let id = located_id(&channel, target)?;
+    id.resolve_route(TIMEOUT)
+        .and_then(|()| next_outcome(&channel))
+        .and_then(|()| id.path())
+        .map_err(|error| anyhow!(Failure::of_route(error)))
+}
+
+/// Where the kernel finds an address, which costs no path.
+pub fn endpoints(target: &Target) -> Result<Endpoints> {
+    let channel = Channel::open().context("cannot open rdma_cm")?;
+    Ok(located_id(&channel, target)?.endpoints()?)
+}
+
+fn located_id(channel: &Channel, target: &Target) -> Result<KernelId> {
+    let id = channel.create_id(target.private_space())?;
+    id.set_tos(target.tos)?;
+    id.resolve_address(&target.source, &target.destination, TIMEOUT)
+        .and_then(|()| next_outcome(channel))
+        .map_err(Failure::of_address)?;
+    Ok(id)
+}
+
+fn next_outcome(channel: &Channel) -> io::Result<()> {
+    loop {
         match channel.next_event()? {
             Some(event) if event.status == 0 => return Ok(()),
             Some(event) => return Err(io::Error::from_raw_os_error(event.status.abs())),
             None => wait(&[channel.descriptor().number()], TIMEOUT),
         };
-    };
-    let id = channel.create_id(target.private_space())?;
-    id.set_tos(target.tos)?;
-    id.resolve_address(&target.source, &target.destination, TIMEOUT)
-        .and_then(|()| outcome())
-        .map_err(Failure::of_address)?;
-    id.resolve_route(TIMEOUT)
-        .and_then(|()| outcome())
-        .and_then(|()| id.path())
-        .map_err(|error| anyhow!(Failure::of_route(error)))
+    }
 }
