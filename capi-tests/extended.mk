@@ -3,7 +3,7 @@
 RELEASED := 64555b4
 UCX_EXAMPLES := /usr/share/doc/libucx-dev/examples
 # The scenarios that depend on the kernel's and librdmacm's behaviour.
-PORTABLE := adverse busy cold freshness guest kernel limits probes programs service sites
+PORTABLE := adverse busy cold freshness guest kernel limits map probes programs qos service sites
 
 .PHONY: test-all test-cross extended-programs
 
@@ -14,15 +14,15 @@ test-all: test
 	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run capi-tests/extended/*.sh
 	TEST_TIMEOUT=400 capi-tests/run $(foreach kernel,5.10 $(OLD_KERNEL) 6.12 newest,$(PORTABLE:%=%@$(kernel)))
 	LAB_RDMA_CORE=33 capi-tests/run $(PORTABLE:%=%@5.10)
-	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE)
+	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE) capi-tests/newest/addrinfo.sh@newest
 
 # qemu-user has neither netlink filters nor a C compiler for the tests that need them.
 test-cross:
 	packaging/cross aarch64 sh -c 'cargo test --locked --target-dir target/cross --target $$TRIPLE \
 		$(addprefix -p rdmaresolve-,wire tables engine simulator resolver drivers command) -- --skip the_kernel_takes --skip netlink_filter'
 
-extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich all-to-all.ofi ucx-client-server probe-2.28) \
-	target/released target/prometheus target/rdma-core
+extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich all-to-all.ofi ucx-client-server probe-2.28 resolve-addrinfo) \
+	target/released target/prometheus target/slurm target/rdma-core
 
 $(TESTS)/all-to-all.%: capi-tests/programs/all-to-all.c
 	mpicc.$* -O2 -Wall -Wextra -Werror -o $@ $<
@@ -38,12 +38,18 @@ $(TESTS)/probe-2.28: capi-tests/programs/probe.c $(COMMON) | target/rdma-core
 	packaging/cross x86_64 sh -c '$$CC -pthread -Iinclude -Itarget/rdma-core/include -o $@ $(filter %.c,$^) \
 		-Ltarget/rdma-core/lib -Wl,-rpath-link,target/rdma-core/lib -lrdmacm -ldl'
 
+$(TESTS)/resolve-addrinfo: capi-tests/programs/resolve-addrinfo.c $(COMMON) | target/rdma-core
+	$(TEST_CC) -Itarget/rdma-core/include $(filter %.c,$^) -Ltarget/rdma-core/lib -Wl,-rpath-link,target/rdma-core/lib -lrdmacm -libumad
+
 target/released:
 	rm -rf $@.new && mkdir -p $@.new && git archive $(RELEASED) | tar -xC $@.new && $(MAKE) -C $@.new all && mv $@.new $@
 
-# Unpacked, since installing it would start a server.
-target/prometheus:
-	cd target && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb prometheus && rm prometheus_*.deb
+# Unpacked, since installing them would start servers.
+target/prometheus: PACKAGES := prometheus
+target/slurm: PACKAGES := slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libmunge2
+target/prometheus target/slurm:
+	rm -rf $@.debs && mkdir $@.debs && cd $@.debs && apt-get download -qq $(PACKAGES)
+	for package in $@.debs/*.deb; do dpkg-deb -x $$package $@; done && rm -r $@.debs
 
 target/rdma-core target/mpich:
 	micromamba create -q -y -p $(CURDIR)/$@ --override-channels -c conda-forge $(@F) 'rdma-core>=60'

@@ -89,7 +89,10 @@ const char *rdmaresolve_version(void);
  * # Safety
  * `nodes` points to `count` strings, and `service` is a string or NULL. No pointer is kept.
  */
-int rdmaresolve_prefetch(const char *const *nodes, size_t count, const char *service, int timeout_ms);
+int rdmaresolve_prefetch(const char *const *nodes,
+                         size_t count,
+                         const char *service,
+                         int timeout_ms);
 
 /**
  * Drops what this process has cached, and the paths that it shares with its user's other processes.

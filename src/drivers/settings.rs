@@ -255,7 +255,7 @@ mod tests {
         let example = include_str!("../../packaging/rdmaresolve.conf");
         let lines: Vec<_> = example.lines().filter_map(|line| line.strip_prefix('#')).collect();
         let settings: Vec<_> = lines.into_iter().filter(|line| line.starts_with(char::is_alphabetic)).collect();
-        assert_eq!(settings.len(), 12);
+        assert_eq!(settings.len(), 15);
         assert_eq!(parse(&settings.join("\n"), Settings::set), (Settings::default(), vec![]));
     }
 }

@@ -466,7 +466,7 @@ mod tests {
         table.note_sample(&key(1), NOW);
         table.note_peer_change(key(1).ends.dgid, NOW);
         let digest = heap.words().fold(0u64, |sum, word| sum.wrapping_mul(31).wrapping_add(word.load(Relaxed)));
-        assert_eq!((VERSION, digest), (3, 18362137867919802025));
+        assert_eq!((VERSION, digest), (4, 18362137867919802025));
     }
 
     #[test]
