@@ -22,7 +22,7 @@ test-cross:
 		$(addprefix -p rdmaresolve-,wire tables engine simulator resolver drivers command) -- --skip the_kernel_takes --skip netlink_filter'
 
 extended-programs: $(addprefix $(TESTS)/,all-to-all.openmpi all-to-all.mpich all-to-all.ofi ucx-client-server probe-2.28 resolve-addrinfo) \
-	target/released target/prometheus target/rdma-core
+	target/released target/prometheus target/slurm target/rdma-core
 
 $(TESTS)/all-to-all.%: capi-tests/programs/all-to-all.c
 	mpicc.$* -O2 -Wall -Wextra -Werror -o $@ $<
@@ -44,9 +44,12 @@ $(TESTS)/resolve-addrinfo: capi-tests/programs/resolve-addrinfo.c $(COMMON) | ta
 target/released:
 	rm -rf $@.new && mkdir -p $@.new && git archive $(RELEASED) | tar -xC $@.new && $(MAKE) -C $@.new all && mv $@.new $@
 
-# Unpacked, since installing it would start a server.
-target/prometheus:
-	cd target && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb prometheus && rm prometheus_*.deb
+# Unpacked, since installing them would start servers.
+target/prometheus: PACKAGES := prometheus
+target/slurm: PACKAGES := slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libmunge2
+target/prometheus target/slurm:
+	rm -rf $@.debs && mkdir $@.debs && cd $@.debs && apt-get download -qq $(PACKAGES)
+	for package in $@.debs/*.deb; do dpkg-deb -x $$package $@; done && rm -r $@.debs
 
 target/rdma-core target/mpich:
 	micromamba create -q -y -p $(CURDIR)/$@ --override-channels -c conda-forge $(@F) 'rdma-core>=60'

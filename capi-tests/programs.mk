@@ -25,12 +25,12 @@ $(TESTS)/asan/%: capi-tests/programs/%.c $(COMMON)
 $(ALONE:%=$(TESTS)/%): $(TESTS)/%: capi-tests/programs/%.c capi-tests/programs/dynamic.h
 	$(TEST_CC) -rdynamic $<
 
-bench-programs: $(addprefix target/bench/,hits load routes libempty.so)
+bench-programs: $(addprefix target/bench/,hits load routes shapes libempty.so)
 
 target/bench/hits target/bench/load: target/bench/%: benches/%.c
 	$(TEST_CC) -rdynamic $<
 
-target/bench/routes: benches/routes.c $(COMMON)
+target/bench/routes target/bench/shapes: target/bench/%: benches/%.c $(COMMON)
 	$(TEST_CC) $(filter %.c,$^) -lrdmacm
 
 target/bench/libempty.so:

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <rdma/rsocket.h>
 #include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -74,17 +75,22 @@ static void broken_stderr(void)
 	CHECK(dlid_of_node(7, 1) == dlid_of_node(7, 1));
 }
 
-static bool maps_roots_table(void)
+static bool maps(const char *part_of_name)
 {
-	FILE *maps = fopen("/proc/self/maps", "r");
+	FILE *list = fopen("/proc/self/maps", "r");
 	bool found = false;
 	char line[512];
 
-	CHECK(maps);
-	while (fgets(line, sizeof(line), maps))
-		found |= !!strstr(line, "/rdmaresolve-0/");
-	fclose(maps);
+	CHECK(list);
+	while (fgets(line, sizeof(line), list))
+		found |= !!strstr(line, part_of_name);
+	fclose(list);
 	return found;
+}
+
+static bool maps_roots_table(void)
+{
+	return maps("/rdmaresolve-0/");
 }
 
 static void drop_privileges(void)
@@ -113,6 +119,32 @@ static void new_namespaces(void)
 	CHECK(threads() == 2 && !setns(mounts, CLONE_NEWNS));
 	expect_route_to(6);
 	CHECK(threads() == 2 && !unshare(CLONE_NEWUSER));
+}
+
+/* A checkpoint fails on a process that holds a device. */
+static void only_looks_up(void)
+{
+	int descriptors = open_descriptors();
+
+	for (int round = 0; round < 2; round++) {
+		expect_route_to(5);
+		EVENTUALLY(threads() == 1);
+		CHECK(open_descriptors() == descriptors && !maps("/dev/"));
+	}
+}
+
+/* For a limit of one verbs context, which we have taken by then. */
+static void looks_up_first(void)
+{
+	expect_route_to(5);
+	if (getenv("BY_RSOCKET")) {
+		struct sockaddr_storage server = node_address(1, 1);
+
+		CHECK(rconnect(rsocket(AF_INET, SOCK_STREAM, 0), (void *)&server, sizeof(struct sockaddr_in)) && errno == ECONNREFUSED);
+	} else {
+		CHECK(rdma_get_devices(NULL)[0]);
+	}
+	expect_route_to(6);
 }
 
 static void no_descriptors_left(void)
@@ -197,6 +229,7 @@ int main(int argc, char **argv)
 		{ "drop-privileges", drop_privileges }, { "new-namespaces", new_namespaces },
 		{ "no-descriptors-left", no_descriptors_left }, { "out-of-memory", out_of_memory },
 		{ "out-of-address-space", out_of_address_space }, { "unload", unload },
+		{ "only-looks-up", only_looks_up }, { "looks-up-first", looks_up_first },
 		{ "from-constructor", from_constructor } };
 
 	return run_case(argc, argv, cases, COUNT(cases));

@@ -63,6 +63,7 @@ test_descriptors_closed_and_reused() { ours host reuse-descriptors; }
 test_a_closed_or_broken_stderr() { ours RDMARESOLVE_LOG=stderr host broken-stderr; }
 test_setuid_midway() { LD_PRELOAD=$LIBRARY host drop-privileges; }
 test_entering_namespaces_that_need_one_thread() { LD_PRELOAD=$LIBRARY host new-namespaces; }
+test_a_process_that_only_looks_up_holds_nothing_once_idle() { ours host only-looks-up; }
 test_no_descriptors_left() { ours host no-descriptors-left; }
 test_no_memory_left() { ours host out-of-memory; }
 test_no_memory_left_while_thousands_wait() { sa 'drop path'; ours host out-of-address-space; }

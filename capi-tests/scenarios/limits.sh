@@ -62,6 +62,8 @@ test_a_cgroup_that_allows_one_verbs_context() {
     same "$(ours probe <<<$'keep node5 1\nroute node5 1\ncounters' | tail -1)" "route_hits=1 sa_queries=1"
     rm -r "${TABLE%/*}"
     same "$(ours probe <<<$'route node5 1\nroute node5 1\ncounters' | tail -1)" "route_hits=1 sa_queries=1"
+    ours host looks-up-first
+    ours BY_RSOCKET=1 LD_LIBRARY_PATH="$T/symbolic" host looks-up-first
 }
 
 test_mlockall_under_a_limit() { ulimit -l 8192; alike limits locked; }

@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 use super::abi::{AddrInfo, CmId, QP_TYPE_OFFSET, bytes};
 use super::address::rdma_resolve_addr;
 use super::addrinfo::read_request;
+use super::devices::make_way;
 use super::ids::{rdma_create_id, rdma_destroy_ep};
 use super::list::List;
 use super::route::{DEFAULT_TIMEOUT_MS, rdma_resolve_route};
@@ -28,6 +29,7 @@ pub unsafe extern "C-unwind" fn rdma_create_ep(
     qp: *mut c_void,
 ) -> c_int {
     let stock = stock_or_fail!();
+    make_way();
     // SAFETY: the caller's promise. librdmacm keeps no pointer into the entry, so a copy will do.
     unsafe {
         let Some(mut entry) = info.as_ref().and_then(|info| without_our_part(info)) else {

@@ -3,9 +3,10 @@
 use std::ffi::{c_int, c_void};
 
 use super::abi::{CmId, EventChannel};
+use super::devices::make_way;
 use super::events::release_kept_event;
 use super::stock::{Stock, stock, stock_or_fail};
-use super::{RESOLVER, guarded, notify, resolver};
+use super::{RESOLVER, guarded, notify};
 use drivers::ucma::KernelId;
 use resolver::{HeldAddress, IdState, WaitingId};
 use wire::PortSpace;
@@ -22,7 +23,7 @@ pub unsafe extern "C-unwind" fn rdma_create_id(
     // SAFETY: the caller's promise. On success `*id` is set.
     unsafe {
         let result = (stock_or_fail!().rdma_create_id)(channel, id, context, space);
-        if result == 0 && (RESOLVER.get().is_some() || guarded(resolver).is_some()) {
+        if result == 0 && make_way() {
             (**id).note.begin(channel.is_null());
         }
         result

@@ -8,6 +8,7 @@ mod abi;
 mod address;
 mod addrinfo;
 mod bypass;
+mod devices;
 mod endpoint;
 mod events;
 mod ids;

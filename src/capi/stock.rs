@@ -1,6 +1,6 @@
 //! The real librdmacm.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::num::NonZero;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
@@ -12,8 +12,8 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::abi::{AddrInfo, CmEvent, CmId, EventChannel};
 use super::guarded;
 use drivers::port::Port;
-use drivers::sys::fork;
 use drivers::sys::library::{Library, functions};
+use drivers::sys::{fork, loaded};
 use drivers::ucma;
 use drivers::verbs::Context;
 use resolver::flag;
@@ -37,6 +37,8 @@ functions! {
         rdma_create_qp(*mut CmId, *mut c_void, *mut c_void) -> c_int;
         rdma_create_ep(*mut *mut CmId, *mut AddrInfo, *mut c_void, *mut c_void) -> c_int;
         rdma_destroy_ep(*mut CmId);
+        rdma_get_devices(*mut c_int) -> *mut c_void;
+        rsocket(c_int, c_int, c_int) -> c_int;
         rsetsockopt(c_int, c_int, c_int, *const c_void, u32) -> c_int;
     }
 }
@@ -53,9 +55,12 @@ pub fn stock() -> Option<&'static Stock> {
 }
 
 fn find() -> Option<Stock> {
-    // Under `run --dlopen` the usual name belongs to a stand-in. Opening the library also keeps it
-    // loaded, and reaches one that a plugin loaded with RTLD_LOCAL.
-    let opened = Library::if_loaded(c"librdmacm-stock.so.1").or_else(|| Library::open(c"librdmacm.so.1"));
+    // Under `run --dlopen` the usual name belongs to a stand-in. The loader is not asked whether that is so, since it
+    // would search every directory of its path.
+    const BEHIND_STAND_IN: &CStr = c"librdmacm-stock.so.1";
+    let name = if loaded::has_file(BEHIND_STAND_IN) { BEHIND_STAND_IN } else { c"librdmacm.so.1" };
+    // Opening the library keeps it loaded, and reaches one that a plugin loaded with RTLD_LOCAL.
+    let opened = Library::open(name);
     Stock::find(Library::NEXT).or_else(|| Stock::find(opened?))
 }
 

@@ -40,9 +40,8 @@ impl NeighbourEntry {
         let link = network.route(&target.source, &target.destination).ok()?.link;
         let link = network.link(link).ok()??;
         let neighbour = Neighbour { ip: target.destination.ip()?, link: link.link };
-        let is_permanent = network.is_permanent(&neighbour).ok()?;
-        let is_known = network.neighbour(&neighbour).ok()? == NeighbourState::Known;
-        is_known.then_some(Self { neighbour, link_name: link.name, is_permanent })
+        let state = network.neighbour(&neighbour).ok().filter(|state| state.is_known())?;
+        Some(Self { neighbour, link_name: link.name, is_permanent: state == NeighbourState::Permanent })
     }
 
     /// Whether the port `gid` still holds the address. Only root can have the kernel ask again.

@@ -11,7 +11,6 @@ use drivers::port::Port;
 use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
 use drivers::ucma::{Channel, KernelId};
-use drivers::verbs::PortEvents;
 use engine::sa_client::{SaError, SaEvent};
 use resolver::Failure;
 use wire::mad::{SaReply, SaRequest};
@@ -63,7 +62,7 @@ fn by_umad(query: PathQuery) -> Option<Result<PathRecord>> {
 
 /// `None` unless this user may open umad.
 pub fn session(port: &Port) -> Option<Session> {
-    Session::open(port, &PortEvents::open(&port.device).ok()?, false).ok()
+    Session::open(port, false).ok()
 }
 
 pub fn request(session: &mut Session, request: SaRequest) -> Result<SaReply> {
@@ -102,16 +101,13 @@ pub fn endpoints(target: &Target) -> Result<Endpoints> {
 
 fn located_id(channel: &Channel, target: &Target) -> Result<KernelId> {
     let id = channel.create_id(target.private_space())?;
-    id.set_tos(target.tos)?;
-    id.resolve_address(&target.source, &target.destination, TIMEOUT)
-        .and_then(|()| next_outcome(channel))
-        .map_err(Failure::of_address)?;
+    id.resolve(target, TIMEOUT).and_then(|()| next_outcome(channel)).map_err(Failure::of_address)?;
     Ok(id)
 }
 
 fn next_outcome(channel: &Channel) -> io::Result<()> {
     loop {
-        match channel.next_event()? {
+        match channel.events()?.next().transpose()? {
             Some(event) if event.status == 0 => return Ok(()),
             Some(event) => return Err(io::Error::from_raw_os_error(event.status.abs())),
             None => wait(&[channel.descriptor().number()], TIMEOUT),

@@ -3,7 +3,6 @@
 use std::ffi::CStr;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
 
 use engine::arp::{Link, Neighbour};
 use engine::map::MapAddress;
@@ -15,6 +14,7 @@ use wire::{Gid, SockAddr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::nldev;
+use crate::sys::descriptor::Descriptor;
 
 /// The sizes of the fixed parts of messages.
 const ROUTE: usize = 12;
@@ -79,21 +79,22 @@ impl IpoibLink {
 pub enum NeighbourState {
     /// rdma_cm would use it at once.
     Known,
+    /// The same, and an administrator has set it.
+    Permanent,
     /// The kernel is asking for it.
     Solicited,
     Unknown,
 }
 
 impl NeighbourState {
+    pub fn is_known(self) -> bool {
+        matches!(self, Self::Known | Self::Permanent)
+    }
+
     fn of(message: &[u8]) -> Self {
-        const VALID: u16 = libc::NUD_PERMANENT
-            | libc::NUD_NOARP
-            | libc::NUD_REACHABLE
-            | libc::NUD_PROBE
-            | libc::NUD_STALE
-            | libc::NUD_DELAY;
         match field::<u16>(message, 8).unwrap_or(0) {
-            state if state & VALID != 0 => Self::Known,
+            libc::NUD_PERMANENT | libc::NUD_NOARP => Self::Permanent,
+            libc::NUD_REACHABLE | libc::NUD_PROBE | libc::NUD_STALE | libc::NUD_DELAY => Self::Known,
             libc::NUD_INCOMPLETE => Self::Solicited,
             _ => Self::Unknown,
         }
@@ -102,14 +103,14 @@ impl NeighbourState {
 
 /// It is for the namespace of the thread that opened it.
 pub struct NetworkState {
-    socket: OwnedFd,
+    socket: Descriptor,
     reply: Vec<u8>,
 }
 
 impl NetworkState {
     pub fn open() -> io::Result<Self> {
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-        Ok(Self { socket, reply: Vec::with_capacity(LONGEST_REPLY) })
+        Ok(Self { socket: Descriptor::new(socket)?, reply: Vec::with_capacity(LONGEST_REPLY) })
     }
 
     /// The route that rdma_cm takes. An id that is bound to an address is bound to the link that has it.
@@ -187,11 +188,6 @@ impl NetworkState {
         self.about_neighbour(libc::RTM_DELNEIGH, NLM_F_ACK, neighbour.link.index, neighbour.ip).map(drop)
     }
 
-    pub fn is_permanent(&mut self, neighbour: &Neighbour) -> io::Result<bool> {
-        let reply = self.about_neighbour(libc::RTM_GETNEIGH, 0, neighbour.link.index, neighbour.ip)?;
-        Ok(field::<u16>(reply, 8).is_some_and(|state| state & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0))
-    }
-
     /// The link that the rules and routes choose for a socket that is bound to an address but to no link.
     pub fn link_between(&mut self, from: IpAddr, to: IpAddr) -> io::Result<u32> {
         Ok(link_of_route(self.ask_for_route(to, Some(from), 0, 0)?).ok_or(Errno::NETUNREACH)?)
@@ -209,7 +205,7 @@ impl NetworkState {
         self.send(libc::RTM_GETNEIGH, NLM_F_DUMP, &fixed, &[(libc::NDA_IFINDEX, index.as_bytes())])?;
         self.read_dump(libc::RTM_NEWNEIGH, most, |message| {
             if field(message, 4) == Some(index)
-                && NeighbourState::of(message) == NeighbourState::Known
+                && NeighbourState::of(message).is_known()
                 && let Some(Ok(ip)) = attribute(message, NEIGHBOUR, libc::NDA_DST).map(parse_ip)
             {
                 report(ip);
@@ -267,14 +263,14 @@ impl NetworkState {
 
     fn send(&self, kind: u16, flags: u16, fixed: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<()> {
         let request = nldev::message(kind, NLM_F_REQUEST | flags, 0, fixed, attributes);
-        net::sendto(&self.socket, &request, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
+        net::sendto(self.socket.get()?, &request, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
         Ok(())
     }
 
     /// The kernel has each datagram ready by the time that we ask.
     fn receive(&mut self) -> io::Result<&[u8]> {
         self.reply.clear();
-        net::recv(&self.socket, rustix::buffer::spare_capacity(&mut self.reply), RecvFlags::DONTWAIT)?;
+        net::recv(self.socket.just_checked()?, rustix::buffer::spare_capacity(&mut self.reply), RecvFlags::DONTWAIT)?;
         Ok(&self.reply)
     }
 }

@@ -1,6 +1,7 @@
 //! Local ports, as sysfs describes them.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dir, Mode, OFlags};
@@ -142,8 +143,11 @@ fn has_driver(device: &Path, name: &str) -> bool {
     fs::read_link(device.join("device/driver")).is_ok_and(|driver| driver.ends_with(name))
 }
 
+/// sysfs gives a whole value to one read, and all that we need are short.
 fn read(directory: &Path, file: &str) -> Option<String> {
-    Some(fs::read_to_string(directory.join(file)).ok()?.trim_end().to_owned())
+    let mut value = [0; 64];
+    let length = fs::File::open(directory.join(file)).ok()?.read(&mut value).ok()?;
+    Some(str::from_utf8(&value[..length]).ok()?.trim_end().to_owned())
 }
 
 /// `opendir` would call `malloc`, which gives the helper thread an arena of 64 MB.

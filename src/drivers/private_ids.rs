@@ -97,21 +97,26 @@ impl PrivateIds {
         }
     }
 
+    /// False if no transaction is under way, and the channel is open and not among the `ready` descriptors.
+    pub fn needs_poll(&self, ready: &[RawFd]) -> bool {
+        !self.ids.is_empty() || self.fd().is_none_or(|fd| ready.contains(&fd))
+    }
+
     /// Takes what has come, without waiting, and returns the events of ids that are not transactions'. An
     /// error means that the channel was lost, and all its ids: the host closed it or changed its user.
     pub fn poll(&mut self) -> io::Result<Vec<KernelEvent>> {
+        self.take_events().inspect_err(|_| self.open_channel())
+    }
+
+    fn take_events(&mut self) -> io::Result<Vec<KernelEvent>> {
         let mut others = Vec::new();
-        loop {
-            match self.channel.as_ref().map_or(Ok(None), Channel::next_event) {
-                Ok(None) => return Ok(others),
-                Ok(Some(event)) if self.ids.contains_key(&event.handle) => self.advance(&event),
-                Ok(Some(event)) => others.push(event),
-                Err(error) => {
-                    self.open_channel();
-                    return Err(error);
-                }
+        for event in self.channel.as_ref().map(Channel::events).transpose()?.into_iter().flatten() {
+            match event? {
+                event if self.ids.contains_key(&event.handle) => self.advance(&event),
+                event => others.push(event),
             }
         }
+        Ok(others)
     }
 
     fn start(&mut self, transaction: TransactionId, target: &Target, space: PortSpace, stage: Stage) {

@@ -60,9 +60,9 @@ impl Monitor {
     /// Reports what is queued, without waiting. An error means that no more will come.
     pub fn drain(&self, mut report: impl FnMut(NetworkChange)) -> io::Result<()> {
         // One that does not fit counts as a change of anything.
-        let mut message = [0; 1024];
+        let (socket, mut message) = (self.socket.get()?, [0; 1024]);
         loop {
-            match net::recv(self.socket.get()?, &mut message, RecvFlags::empty()) {
+            match net::recv(socket, &mut message, RecvFlags::empty()) {
                 Ok((length, _)) => parse(&message[..length]).into_iter().for_each(&mut report),
                 Err(Errno::NOBUFS) => report(NetworkChange::Anything),
                 Err(Errno::AGAIN) => return Ok(()),

@@ -8,7 +8,7 @@ use engine::sa_client::{MadAddress, SaClient, SaEvent};
 use crate::clock;
 use crate::port::Port;
 use crate::umad::Umad;
-use crate::verbs::PortEvents;
+use crate::verbs::port_needs_grh;
 
 /// A client joined to one port.
 pub struct Session {
@@ -18,7 +18,7 @@ pub struct Session {
 
 impl Session {
     /// Only one process on a port can hear traps, so ask to only if they matter.
-    pub fn open(port: &Port, events: &PortEvents, for_traps: bool) -> io::Result<Self> {
+    pub fn open(port: &Port, for_traps: bool) -> io::Result<Self> {
         /// The GUID by which a port that must send a GRH reaches the SA.
         const SA_GUID: u64 = 0x0200_0000_0000_0002;
         let subnet = port.subnet().ok_or_else(|| io::Error::other("the port is not active"))?;
@@ -29,7 +29,8 @@ impl Session {
             queue_pair: 1,
             qkey: 0x8001_0000,
             pkey_index: port.sa_pkey_index(),
-            gid: events.port_needs_grh(port.number)?.then(|| port.gids().next().unwrap_or_default().with_guid(SA_GUID)),
+            gid: port_needs_grh(&port.device, port.number)?
+                .then(|| port.gids().next().unwrap_or_default().with_guid(SA_GUID)),
         };
         Ok(Self {
             umad: Umad::open(port, for_traps)?,

@@ -251,12 +251,11 @@ impl Channel {
         KernelId::create(self.0.get()?.as_raw_fd(), space, 1)
     }
 
-    /// The next event, without waiting.
-    pub fn next_event(&self) -> io::Result<Option<KernelEvent>> {
-        match ask(self.0.get()?.as_raw_fd(), Opcode::GetEvent, &[], &[]) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-            result => result.map(Some),
-        }
+    /// Fetches events until none is queued. Use it up while the channel lives.
+    pub fn events(&self) -> io::Result<impl Iterator<Item = io::Result<KernelEvent>> + use<>> {
+        let fd = self.0.get()?.as_raw_fd();
+        let fetched = std::iter::repeat_with(move || ask(fd, Opcode::GetEvent, &[], &[]));
+        Ok(fetched.take_while(|event| !event.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)))
     }
 }
 

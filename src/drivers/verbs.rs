@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
-use std::{io, mem};
 
 use engine::port_events::{Effect, effect_of};
 use once_cell::race::OnceBox;
@@ -12,7 +12,7 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::sys::descriptor::{Descriptor, Mark, check_headroom};
+use crate::sys::descriptor::Descriptor;
 use crate::sys::fork;
 use crate::sys::library::{Library, functions};
 
@@ -85,24 +85,10 @@ impl Context {
 
 /// One device's stream of events.
 pub struct PortEvents {
-    device: String,
-    stream: Stream,
+    events: Descriptor,
+    /// It keeps a context of our own alive in the kernel. `None` for a second stream of librdmacm's.
+    context: Option<Descriptor>,
 }
-
-enum Stream {
-    /// A second stream of librdmacm's context.
-    Beside(Descriptor),
-    Own(OwnContext),
-}
-
-struct OwnContext {
-    context: NonNull<Context>,
-    commands: Mark,
-    events: Mark,
-}
-
-// SAFETY: libibverbs lets any thread use a context.
-unsafe impl Send for OwnContext {}
 
 /// `struct ib_uverbs_ioctl_hdr` with one attribute.
 #[derive(FromBytes, IntoBytes)]
@@ -121,7 +107,7 @@ struct Invocation {
 
 impl PortEvents {
     /// Takes no context, and so nothing of a job's `hca_handle` limit. It needs Linux 5.6.
-    pub fn beside(name: &str, command_fd: RawFd) -> io::Result<Self> {
+    pub fn beside(command_fd: RawFd) -> io::Result<Self> {
         const INVOKE: libc::c_ulong = 0xc018_1b01;
         const ASYNC_EVENT_OBJECT: u16 = 16;
         // The kernel insists on its driver's number, which libibverbs keeps to itself.
@@ -139,57 +125,31 @@ impl PortEvents {
                 }
                 OwnedFd::from_raw_fd(call.value as RawFd)
             };
-            return Self::new(name, Stream::Beside(Descriptor::new(fd)?));
+            return Self::new(Descriptor::new(fd)?, None);
         }
         Err(Errno::NOTSUP.into())
     }
 
-    /// Opens a context of our own.
+    /// Opens a context of our own. Only its descriptors are kept, so closing it needs neither libibverbs nor `free`.
     pub fn open(name: &str) -> io::Result<Self> {
-        let verbs = verbs()?;
-        let context = fork::excluded(|| {
-            // SAFETY: the list is null or null-terminated, and its devices live until it is freed. An
-            // opened device keeps itself alive.
-            unsafe {
-                let list = (verbs.ibv_get_device_list)(ptr::null_mut());
-                if list.is_null() {
-                    return Err(io::Error::last_os_error());
-                }
-                let device = (0..).map_while(|n| (*list.add(n)).as_ref()).find(|device| device.name() == name);
-                let context = match device {
-                    Some(device) => NonNull::new((verbs.ibv_open_device)(device)).ok_or_else(io::Error::last_os_error),
-                    None => Err(Errno::NODEV.into()),
-                };
-                (verbs.ibv_free_device_list)(list);
-                context
-            }
-        })?;
-        // SAFETY: the context is open.
-        let Context { command_fd, event_fd, .. } = *unsafe { context.as_ref() };
-        let own = OwnContext { context, commands: Mark::new(command_fd)?, events: Mark::new(event_fd)? };
-        check_headroom(event_fd)?;
-        Self::new(name, Stream::Own(own))
+        with_context(name, |_, context| {
+            // SAFETY: the context is open.
+            let Context { command_fd, event_fd, .. } = *unsafe { context.as_ref() };
+            Self::new(Descriptor::copy_of(event_fd)?, Some(Descriptor::copy_of(command_fd)?))
+        })
     }
 
-    fn new(name: &str, stream: Stream) -> io::Result<Self> {
-        let opened = Self { device: name.to_owned(), stream };
-        fcntl_setfl(opened.events().get()?, OFlags::NONBLOCK)?;
-        Ok(opened)
+    fn new(events: Descriptor, context: Option<Descriptor>) -> io::Result<Self> {
+        fcntl_setfl(events.get()?, OFlags::NONBLOCK)?;
+        Ok(Self { events, context })
     }
 
-    fn events(&self) -> &Mark {
-        match &self.stream {
-            Stream::Beside(descriptor) => descriptor,
-            Stream::Own(own) => &own.events,
-        }
-    }
-
-    pub fn device(&self) -> &str {
-        &self.device
+    pub fn has_own_context(&self) -> bool {
+        self.context.is_some()
     }
 
     pub fn fd(&self) -> RawFd {
-        self.events().number()
+        self.events.number()
     }
 
     /// The next port that went up or down or got a new LID, GID, pkey table or SM. An error means
@@ -197,7 +157,7 @@ impl PortEvents {
     pub fn next_changed_port(&self) -> io::Result<Option<u8>> {
         loop {
             let mut event = AsyncEvent::new_zeroed();
-            match rustix::io::read(self.events().get()?, event.as_mut_bytes()) {
+            match rustix::io::read(self.events.get()?, event.as_mut_bytes()) {
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(error.into()),
                 Ok(length) if length < size_of::<AsyncEvent>() => return Err(Errno::NODEV.into()),
@@ -209,34 +169,37 @@ impl PortEvents {
             }
         }
     }
+}
 
-    /// Whether the port, typically a virtual function's, can send only with a GRH. sysfs does not say.
-    pub fn port_needs_grh(&self, port: u8) -> io::Result<bool> {
-        let (Stream::Own(own), mut attributes) = (&self.stream, [0u64; 16]) else { return Err(Errno::NOTSUP.into()) };
-        // SAFETY: the context is open, and the buffer is larger than any `struct ibv_port_attr`.
-        match unsafe { (verbs()?.ibv_query_port)(own.context.as_ptr(), port, attributes.as_mut_ptr().cast()) } {
+/// Whether the port, typically a virtual function's, can send only with a GRH. sysfs does not say.
+pub fn port_needs_grh(device: &str, port: u8) -> io::Result<bool> {
+    let mut attributes = [0u64; 16];
+    // SAFETY: the context is open, and the buffer is larger than any `struct ibv_port_attr`.
+    with_context(device, |verbs, context| {
+        match unsafe { (verbs.ibv_query_port)(context.as_ptr(), port, attributes.as_mut_ptr().cast()) } {
             0 => Ok(attributes.as_bytes()[PORT_FLAGS_OFFSET] & 1 != 0),
             errno => Err(io::Error::from_raw_os_error(errno)),
         }
-    }
+    })
 }
 
-impl Drop for OwnContext {
-    fn drop(&mut self) {
-        // libibverbs closes both numbers, so the host's reuse of either must be hidden from it.
-        for (mark, offset) in
-            [(&self.commands, mem::offset_of!(Context, command_fd)), (&self.events, mem::offset_of!(Context, event_fd))]
-        {
-            if mark.get().is_err() {
-                // SAFETY: the field lies within the open context, which only we use.
-                unsafe { self.context.byte_add(offset).cast::<c_int>().write(-1) };
-            }
-        }
-        if let Ok(verbs) = verbs() {
-            // SAFETY: the context is open and is not used again.
-            fork::excluded(|| unsafe { (verbs.ibv_close_device)(self.context.as_ptr()) });
-        }
-    }
+fn with_context<T>(name: &str, work: impl FnOnce(&Verbs, NonNull<Context>) -> io::Result<T>) -> io::Result<T> {
+    let verbs = verbs()?;
+    // SAFETY: the list is null or null-terminated, and its devices live until it is freed. An opened device
+    // keeps itself alive, and its context is not used once it is closed.
+    fork::excluded(|| unsafe {
+        let list = NonNull::new((verbs.ibv_get_device_list)(ptr::null_mut())).ok_or_else(io::Error::last_os_error)?;
+        let device = (0..).map_while(|n| list.add(n).read().as_ref()).find(|device| device.name() == name);
+        let opened = match device {
+            Some(device) => NonNull::new((verbs.ibv_open_device)(device)).ok_or_else(io::Error::last_os_error),
+            None => Err(Errno::NODEV.into()),
+        };
+        (verbs.ibv_free_device_list)(list.as_ptr());
+        let context = opened?;
+        let result = work(verbs, context);
+        (verbs.ibv_close_device)(context.as_ptr());
+        result
+    })
 }
 
 #[cfg(feature = "layout")]

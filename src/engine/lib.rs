@@ -7,6 +7,7 @@
 pub mod addresses;
 pub mod arp;
 mod connections;
+mod early_probes;
 #[cfg(test)]
 mod fixtures;
 pub mod held_id;

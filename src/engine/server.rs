@@ -9,6 +9,7 @@ use wire::mad::{SaReply, SaRequest};
 use wire::{CheckedPath, Class, Endpoints, Moment, PathKey, PathQuery};
 
 use crate::arp::Neighbour;
+use crate::early_probes::EarlyProbes;
 use crate::ipoib_paths::IpoibPaths;
 use crate::judge::Evidence;
 use crate::map::MapAddress;
@@ -60,6 +61,7 @@ pub struct Server<Q> {
     replies: VecDeque<(Q, Option<CheckedPath>)>,
     /// Until when queries wait for the map's survey. `None` while none does.
     awaits_map_until: Option<Moment>,
+    early_probes: EarlyProbes,
     /// The old paths that connections have used, the latest last.
     rechecks: VecDeque<PathKey>,
     arp: UnicastArp,
@@ -78,6 +80,7 @@ impl<Q> Server<Q> {
             asked,
             replies,
             awaits_map_until,
+            early_probes: EarlyProbes::default(),
             rechecks,
             arp,
             ipoib,
@@ -113,8 +116,7 @@ impl<Q> Server<Q> {
     /// Whether the share allows a query for an old path now, and its answer would come in time for a connection.
     pub fn may_ask_first(&self, evidence: &Evidence, now: Moment) -> bool {
         let timing = evidence.window(self.upkeep.gid(), now).traffic.timing(now);
-        let silence = timing.silent_since.map_or(Duration::ZERO, |since| now.since(since));
-        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.recent.max(silence) < RECHECK_WAIT
+        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.delay(now) < RECHECK_WAIT
     }
 
     /// A connection is using this query's path. If that is old, it is asked for again: at once if the connection waits
@@ -173,6 +175,7 @@ impl<Q> Server<Q> {
 
     /// Takes what became of a probe.
     pub fn report(&mut self, evidence: &Evidence, probe: TransactionId, outcome: Outcome, now: Moment) {
+        self.early_probes.report(evidence.own, probe, outcome, now);
         self.routes.report(evidence, probe, outcome, now);
     }
 
@@ -228,6 +231,10 @@ impl<Q> Server<Q> {
                 Action::Count(counter) => evidence.own.counters().add(counter, 1),
             }
         }
+        if let Some(order) = self.early_probes.next_order(now) {
+            evidence.own.counters().add(Counter::Probes, matches!(order, Order::Probe(..)).into());
+            return Some(order);
+        }
         if let Some((neighbour, guess)) = self.arp.next_order() {
             evidence.own.counters().add(Counter::MapArpRequests, guess.is_some().into());
             return Some(Order::Arp(neighbour, guess));
@@ -251,6 +258,10 @@ impl<Q> Server<Q> {
         {
             self.awaits_map_until.get_or_insert(now + LONGEST_SURVEY_SILENCE);
             self.held.insert(number, HeldQuery { asker, query, key: None, since });
+            let key = self.upkeep.key(query).filter(|key| key.attachment.may_probe());
+            if let Some(guess) = key.and_then(|key| evidence.own.get(&key)?.record) {
+                self.early_probes.add(query.ends, guess);
+            }
             return;
         }
         // The kernel takes no refusal from us. It asks again, so a second query of ours would be wasted.
@@ -351,6 +362,9 @@ impl<Q> Server<Q> {
         for (number, HeldQuery { asker, query, since, .. }) in outdated {
             self.routes.withdraw(number);
             self.admit(evidence, number, (asker, query, since), now);
+        }
+        if self.awaits_map_until.is_none() {
+            self.early_probes.stop();
         }
     }
 }

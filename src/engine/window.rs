@@ -167,11 +167,10 @@ impl Window<'_> {
     /// Whether the SA has just been answering well before the kernel would resend.
     pub fn is_prompt(self, timeout: Timeout, now: Moment) -> bool {
         let timing = self.traffic.timing(now);
-        let silence = timing.silent_since.map_or(Duration::ZERO, |since| now.since(since));
         let is_quick = !timing.quickest.is_zero() && timing.quickest < PROMPT_REPLY;
         is_quick
             && now.since(timing.heard_at) < MEMORY
-            && timing.recent.max(silence) < 2 * timeout.negligible().min(MOST_QUEUEING)
+            && timing.delay(now) < 2 * timeout.negligible().min(MOST_QUEUEING)
     }
 }
 

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use drivers::clock;
-use drivers::network_state::{NeighbourState, NetworkState};
+use drivers::network_state::NeighbourState;
 use drivers::private_ids::PrivateIds;
 use drivers::rtnetlink::Monitor;
 use engine::Timeout;
@@ -47,6 +47,7 @@ impl ArpDriver {
         if self.monitor.is_none() {
             self.monitor = Monitor::open().ok();
             self.private_ids.open_channel();
+            caches.neighbours.socket.keep_open();
         }
         let is_watched = self.monitor.as_mut().is_some_and(|monitor| monitor.watch(request.neighbour.ip).is_ok());
         let Some(evidence) = caches.evidence().filter(|_| is_watched) else { return ArpAdmission::Go };
@@ -57,8 +58,8 @@ impl ArpDriver {
         self.engine.withdraw(client);
     }
 
-    /// Takes what has come, and then lets the engine look at the time.
-    pub fn step(&mut self, caches: &Caches) {
+    /// Takes what has come, and then lets the engine look at the time. `ready` are the descriptors that woke the helper.
+    pub fn step(&mut self, caches: &Caches, ready: &[RawFd]) {
         let (Some(evidence), Some(monitor), polled_at) = (caches.evidence(), &self.monitor, clock::now()) else {
             return;
         };
@@ -72,12 +73,14 @@ impl ArpDriver {
             return self.abandon(caches);
         }
         if may_have_missed {
-            let is_known = |neighbour: &Neighbour| state_of(neighbour) == Some(NeighbourState::Known);
+            let is_known = |neighbour: &Neighbour| state_of(caches, neighbour).is_some_and(NeighbourState::is_known);
             for neighbour in self.engine.solicited().filter(is_known).collect::<Vec<_>>() {
                 self.engine.learn(&evidence, neighbour.ip, clock::now());
             }
         }
-        let _ = self.private_ids.poll();
+        if self.private_ids.needs_poll(ready) {
+            let _ = self.private_ids.poll();
+        }
         self.report_tests(caches);
         self.engine.step(&evidence, polled_at, clock::now());
     }
@@ -88,7 +91,7 @@ impl ArpDriver {
             match self.engine.next_action()? {
                 ArpAction::Release(client, timeout) => return Some((client, timeout)),
                 ArpAction::Solicit(neighbour, target) => {
-                    if let (None, Some(evidence)) = (self.solicit(&neighbour, &target), caches.evidence()) {
+                    if let (None, Some(evidence)) = (self.solicit(caches, &neighbour, &target), caches.evidence()) {
                         self.engine.skip(&evidence, &neighbour, clock::now());
                     }
                 }
@@ -107,11 +110,12 @@ impl ArpDriver {
             self.engine.abandon(&evidence, clock::now());
         }
         (self.monitor, self.private_ids) = Default::default();
+        caches.neighbours.socket.close();
     }
 
     /// `None` if nothing was sent. The kernel goes on asking after the id has gone.
-    fn solicit(&self, neighbour: &Neighbour, target: &Target) -> Option<()> {
-        state_of(neighbour).filter(|&state| state == NeighbourState::Unknown)?;
+    fn solicit(&self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
+        state_of(caches, neighbour).filter(|&state| state == NeighbourState::Unknown)?;
         self.private_ids.resolve_address(target, target.space, Timeout::USUAL.0).ok()?.destroy();
         Some(())
     }
@@ -125,6 +129,6 @@ impl ArpDriver {
     }
 }
 
-fn state_of(neighbour: &Neighbour) -> Option<NeighbourState> {
-    NetworkState::open().and_then(|mut network| network.neighbour(neighbour)).ok()
+fn state_of(caches: &Caches, neighbour: &Neighbour) -> Option<NeighbourState> {
+    caches.neighbours.socket.ask(|network| network.neighbour(neighbour)).flatten().ok()
 }

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use drivers::clock;
 use drivers::port::Port;
@@ -14,6 +15,7 @@ use wire::{Moment, Target};
 
 use crate::helper::Background;
 use crate::lookups::{Failure, Progress};
+use crate::watch::WantedDevice;
 
 /// Gives the command descriptor of librdmacm's context for a port's device, opening that if need be.
 pub type LendContext = fn(&Port) -> Option<RawFd>;
@@ -103,6 +105,10 @@ impl LookupCalls {
         deadline: Moment,
         mut report: impl FnMut(T, &Target, &Progress),
     ) {
+        // What is fetched ahead must outlast an idle spell.
+        if !self.shares_devices() {
+            self.share_devices();
+        }
         self.prepare_devices(&Port::with_sa().filter(|port| port.subnet().is_some()).collect::<Vec<_>>());
         let mut unstarted = targets.map(|(tag, target)| (tag, target, self.begin(&target, need)));
         let mut started: VecDeque<_> = unstarted.by_ref().take(AddressEngine::MOST_QUEUED / 2).collect();
@@ -140,17 +146,36 @@ impl LookupCalls {
         self.open_devices();
     }
 
+    #[inline(always)]
+    pub fn shares_devices(self) -> bool {
+        self.background.shares_devices()
+    }
+
+    /// Call before librdmacm may open a device. A job's limit may allow only one context, so we listen on its from now on.
+    pub fn share_devices(self) {
+        /// The thread that is opening a device may need the loader's lock, which a constructor that calls us holds.
+        const LONGEST_WAIT: Duration = Duration::from_secs(1);
+        let mut work = self.background.wait_while(clock::now() + LONGEST_WAIT, |state| state.is_opening_devices());
+        work.watch().share_devices(self.background.caches);
+        self.background.note_devices_shared();
+        drop(work);
+        self.open_devices();
+    }
+
     /// Call without the lock.
     fn open_devices(self) {
-        let wanted = self.background.lock().watch().devices.wanted();
-        for (port, is_first_time) in wanted {
-            // If we lost its stream of events, the host may have closed librdmacm's descriptors as well.
-            let lent = if is_first_time { (self.lend_context)(&port) } else { None };
-            let beside = lent.and_then(|fd| PortEvents::beside(&port.device, fd).ok());
-            let opened = beside.map_or_else(|| PortEvents::open(&port.device), Ok);
+        let wanted = self.background.lock().watch().devices.begin_opening();
+        for WantedDevice { port, may_borrow, prefers_own } in wanted {
+            let own = || PortEvents::open(&port.device);
+            let borrowed = || PortEvents::beside(may_borrow.then(|| (self.lend_context)(&port))??).ok();
+            let opened = match prefers_own {
+                true => own().or_else(|error| borrowed().ok_or(error)),
+                false => borrowed().map_or_else(own, Ok),
+            };
             let mut work = self.background.lock();
-            work.watch().devices.add(&port.device, opened);
+            work.watch().devices.end_opening(&port, opened);
             work.wake_helper();
+            self.background.notify_waiters();
         }
     }
 }

@@ -11,7 +11,6 @@ use drivers::port::Port;
 use drivers::private_ids::PrivateIds;
 use drivers::sa_session::Session;
 use drivers::sys::descriptor::wait;
-use drivers::verbs::PortEvents;
 use engine::arp::Neighbour;
 use engine::map::MapAddress;
 use engine::upkeep::{Pacer, PortFacts, TRAPS, Upkeep};
@@ -30,9 +29,9 @@ pub struct PortLink {
 }
 
 impl PortLink {
-    pub fn open(port: &Port, events: &PortEvents, shared: &Shared, pacer: Pacer) -> io::Result<Self> {
+    pub fn open(port: &Port, shared: &Shared, pacer: Pacer) -> io::Result<Self> {
         let subnet = port.subnet().ok_or_else(|| io::Error::other(format!("the port is {}", port.state())))?;
-        let (session, mut private_ids) = (Session::open(port, events, true)?, PrivateIds::default());
+        let (session, mut private_ids) = (Session::open(port, true)?, PrivateIds::default());
         private_ids.open_channel();
         if !private_ids.channel_is_usable() {
             log::warn!("{port}: cannot open rdma_cm to probe peers, so the SA has to confirm each path");

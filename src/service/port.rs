@@ -76,7 +76,8 @@ impl ServedPort {
         }
         if self.link.is_none() && clock::now() >= self.opens_at {
             let events = self.events.take().map_or_else(|| PortEvents::open(&self.port.device), Ok)?;
-            self.link = Some(PortLink::open(&self.port, self.events.insert(events), shared, self.pacer.clone())?);
+            self.events = Some(events);
+            self.link = Some(PortLink::open(&self.port, shared, self.pacer.clone())?);
             self.complaint.clear();
         }
         let Some(link) = &mut self.link else { return Ok(()) };

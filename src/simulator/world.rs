@@ -161,6 +161,8 @@ impl World {
             self.hosts[host].service = Some(service);
             self.serve(host);
         }
+        // A survey lifts only doubts from before it, so no program may ask in the very instant of the start.
+        self.run_for(Duration::from_micros(1));
     }
 
     pub fn is_dead(&self, rank: Rank) -> bool {

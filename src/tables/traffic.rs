@@ -137,6 +137,16 @@ impl SaTiming {
     /// Enough for 40,000 hosts to share one SA.
     pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
+    /// For how long a reply has been owed and none has come.
+    pub fn silence(&self, now: Moment) -> Duration {
+        self.silent_since.map_or(Duration::ZERO, |since| now.since(since))
+    }
+
+    /// How long a reply takes just now, as far as is known.
+    pub fn delay(&self, now: Moment) -> Duration {
+        self.recent.max(self.silence(now))
+    }
+
     /// `recent` rises at once and falls slowly. It is never zero after this.
     pub fn note_delay(&mut self, took: Duration) {
         self.recent = took.max((3 * self.recent + took) / 4).max(Duration::from_micros(1));

@@ -210,6 +210,15 @@ impl fmt::Display for SockAddr {
     }
 }
 
+/// An address in the form that keys and hashes take.
+#[inline(always)]
+pub fn ip_words(ip: IpAddr) -> [u64; 2] {
+    match ip {
+        IpAddr::V4(ip) => [0, ip.to_bits().into()],
+        IpAddr::V6(ip) => [(ip.to_bits() >> 64) as u64, ip.to_bits() as u64],
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -14,7 +14,7 @@ mod port_range;
 mod qos_ports;
 mod target;
 
-pub use address::{AF_IB, SockAddr};
+pub use address::{AF_IB, SockAddr, ip_words};
 pub use checked_path::{CheckedPath, PathFault};
 pub use ids::{Gid, Lid, PKey, PortSpace, ServiceId};
 pub use moment::Moment;

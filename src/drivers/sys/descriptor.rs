@@ -29,24 +29,35 @@ impl FileId {
     }
 }
 
-/// Recognises one open file without owning it.
-pub struct Mark {
+/// An owned descriptor that is checked before each use and before it is closed.
+pub struct Descriptor {
     fd: RawFd,
     file: FileId,
+    /// Event descriptors all share one inode, so the open file also gets a tag: the signal that it
+    /// would raise under `O_ASYNC`, which we never set.
     tag: libc::c_long,
 }
 
-impl Mark {
-    /// Event descriptors all share one inode, so the open file also gets a tag: the signal that it
-    /// would raise under `O_ASYNC`, which we never set.
-    pub fn new(fd: RawFd) -> io::Result<Self> {
+impl Descriptor {
+    pub fn new(mut fd: OwnedFd) -> io::Result<Self> {
         static NEXT: AtomicI32 = AtomicI32::new(0);
+        // A host that closed its standard streams may still write to their numbers.
+        if fd.as_raw_fd() <= libc::STDERR_FILENO {
+            fd = fcntl_dupfd_cloexec(&fd, libc::STDERR_FILENO + 1)?;
+        }
+        check_headroom(fd.as_raw_fd())?;
         let tag = 35 + libc::c_long::from(NEXT.fetch_add(1, Relaxed).rem_euclid(29));
         // SAFETY: F_SETSIG takes an integer and touches no memory.
-        if unsafe { libc::syscall(libc::SYS_fcntl, fd, F_SETSIG, tag) } != 0 {
+        if unsafe { libc::syscall(libc::SYS_fcntl, fd.as_raw_fd(), F_SETSIG, tag) } != 0 {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { fd, file: FileId::of(fd)?, tag })
+        let file = FileId::of(fd.as_raw_fd())?;
+        Ok(Self { fd: fd.into_raw_fd(), file, tag })
+    }
+
+    /// Another descriptor for a file that the caller has just opened.
+    pub fn copy_of(fd: RawFd) -> io::Result<Self> {
+        Self::new(fcntl_dupfd_cloexec(borrow(fd)?, 0)?)
     }
 
     /// The descriptor, or `EBADF` if its number no longer stands for our file.
@@ -56,33 +67,14 @@ impl Mark {
         if tag == self.tag && FileId::of(self.fd)? == self.file { borrow(self.fd) } else { Err(Errno::BADF.into()) }
     }
 
+    /// For the further steps of an exchange that began with [`Descriptor::get`].
+    pub fn just_checked(&self) -> io::Result<BorrowedFd<'_>> {
+        borrow(self.fd)
+    }
+
     /// The bare number, unchecked: good for [`wait`] only.
     pub fn number(&self) -> RawFd {
         self.fd
-    }
-}
-
-/// An owned descriptor that is checked before each use and before it is closed.
-pub struct Descriptor(Mark);
-
-impl Descriptor {
-    pub fn new(mut fd: OwnedFd) -> io::Result<Self> {
-        // A host that closed its standard streams may still write to their numbers.
-        if fd.as_raw_fd() <= libc::STDERR_FILENO {
-            fd = fcntl_dupfd_cloexec(&fd, libc::STDERR_FILENO + 1)?;
-        }
-        check_headroom(fd.as_raw_fd())?;
-        let mark = Mark::new(fd.as_raw_fd())?;
-        let _ = fd.into_raw_fd();
-        Ok(Self(mark))
-    }
-}
-
-impl std::ops::Deref for Descriptor {
-    type Target = Mark;
-
-    fn deref(&self) -> &Mark {
-        &self.0
     }
 }
 
@@ -90,13 +82,13 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         if self.get().is_ok() {
             // SAFETY: the number still stands for the file that `new` took over.
-            drop(unsafe { OwnedFd::from_raw_fd(self.0.fd) });
+            drop(unsafe { OwnedFd::from_raw_fd(self.fd) });
         }
     }
 }
 
 /// A new descriptor has the lowest free number. One near the limit must be left for librdmacm and the host.
-pub fn check_headroom(newest: RawFd) -> io::Result<()> {
+fn check_headroom(newest: RawFd) -> io::Result<()> {
     const HEADROOM: u64 = 32;
     match getrlimit(Resource::Nofile).current {
         Some(limit) if newest as u64 + HEADROOM >= limit => Err(Errno::MFILE.into()),
@@ -130,7 +122,7 @@ fn borrow<'a>(fd: RawFd) -> io::Result<BorrowedFd<'a>> {
     if fd < 0 {
         return Err(Errno::BADF.into());
     }
-    // SAFETY: the number is not -1. It is only inspected or polled until `Mark::get` has checked it.
+    // SAFETY: the number is not -1. It is only inspected or polled until `Descriptor::get` has checked it.
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 

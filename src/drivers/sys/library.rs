@@ -16,16 +16,8 @@ impl Library {
     pub const GLOBAL: Self = Self(libc::RTLD_DEFAULT);
 
     pub fn open(name: &CStr) -> Option<Self> {
-        Self::open_with(name, 0)
-    }
-
-    pub fn if_loaded(name: &CStr) -> Option<Self> {
-        Self::open_with(name, libc::RTLD_NOLOAD)
-    }
-
-    fn open_with(name: &CStr, flags: libc::c_int) -> Option<Self> {
         // SAFETY: `name` is a C string, and names one of rdma-core's libraries.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL | flags) };
+        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         found(handle).map(|handle| Self(handle.as_ptr()))
     }
 

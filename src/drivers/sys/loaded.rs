@@ -1,4 +1,4 @@
-//! Why a library is in this process. `dlopen` cannot be asked at exit: it would run constructors again.
+//! Whether a library is in this process, and why. `dlopen` would search the disk, and at exit would run constructors again.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -8,17 +8,28 @@ const DT_STRTAB: usize = 5;
 const DT_SONAME: usize = 14;
 
 struct Search<'a> {
-    soname: &'a CStr,
+    name: &'a CStr,
+    /// Whether an object has it as its file's name, as its soname, and among those that it links.
+    has_file: bool,
     is_loaded: bool,
     is_needed: bool,
 }
 
 /// Whether it is loaded, and no other object links it.
 pub fn is_opened_directly(soname: &CStr) -> bool {
-    let mut search = Search { soname, is_loaded: false, is_needed: false };
+    let search = search(soname);
+    search.is_loaded && !search.is_needed
+}
+
+pub fn has_file(name: &CStr) -> bool {
+    search(name).has_file
+}
+
+fn search(name: &CStr) -> Search<'_> {
+    let mut search = Search { name, has_file: false, is_loaded: false, is_needed: false };
     // SAFETY: `visit` is given the search, which outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-    search.is_loaded && !search.is_needed
+    search
 }
 
 unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _size: usize, search: *mut c_void) -> c_int {
@@ -26,6 +37,8 @@ unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _size: usize, search
     // and names are offsets into its string table.
     unsafe {
         let (object, search) = (&*object, &mut *search.cast::<Search>());
+        search.has_file |= !object.dlpi_name.is_null()
+            && CStr::from_ptr(object.dlpi_name).to_bytes().ends_with(search.name.to_bytes());
         let (base, headers) =
             (object.dlpi_addr as usize, (0..object.dlpi_phnum.into()).map(|n| *object.dlpi_phdr.add(n)));
         for header in headers.filter(|header| header.p_type == libc::PT_DYNAMIC) {
@@ -35,7 +48,7 @@ unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _size: usize, search
             // The loader relocates this address, unless the section is read-only.
             let strings = if strings < base { base + strings } else { strings } as *const c_char;
             let has =
-                |wanted| entries().any(|[tag, at]| tag == wanted && CStr::from_ptr(strings.add(at)) == search.soname);
+                |wanted| entries().any(|[tag, at]| tag == wanted && CStr::from_ptr(strings.add(at)) == search.name);
             (search.is_loaded, search.is_needed) =
                 (search.is_loaded || has(DT_SONAME), search.is_needed || has(DT_NEEDED));
         }

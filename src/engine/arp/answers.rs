@@ -87,8 +87,7 @@ pub(super) fn take_sample(evidence: &Evidence, window: Window, sample: Sample, n
 /// Whether neighbours have just been answering at once.
 pub(super) fn is_prompt(window: Window, now: Moment) -> bool {
     let timing = window.traffic.timing(now);
-    let silence = timing.silent_since.map_or(Duration::ZERO, |since| now.since(since));
-    !timing.recent.is_zero() && timing.recent < 2 * PROMPT_REPLY && silence < 5 * PROMPT_REPLY
+    !timing.recent.is_zero() && timing.recent < 2 * PROMPT_REPLY && timing.silence(now) < 5 * PROMPT_REPLY
 }
 
 #[cfg(test)]

@@ -114,8 +114,7 @@ fn deadline(evidence: &Evidence, request: &ArpRequest, now: Moment) -> Moment {
 fn time_left(evidence: &Evidence, request: &ArpRequest, is_solicited: bool, now: Moment) -> Duration {
     let (timing, timeout) =
         (evidence.arp_window(request.neighbour.link.port, now).traffic.timing(now), request.timeout.0);
-    let silence = timing.silent_since.map_or(Duration::ZERO, |since| now.since(since));
-    let left = if !timing.recent.is_zero() && timing.recent.max(silence) < timeout / 10 {
+    let left = if !timing.recent.is_zero() && timing.delay(now) < timeout / 10 {
         // A live peer needs little time, so a dead one's error need not be later than stock's.
         (request.since + timeout).since(now).max(timeout * 3 / 4)
     } else {

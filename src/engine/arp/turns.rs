@@ -1,11 +1,10 @@
 //! Whether a request is held, and which neighbour is solicited next.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use tables::{Claim, Lease, hash};
-use wire::{Gid, Moment};
+use wire::{Gid, Moment, ip_words};
 
 use super::answers::is_prompt;
 use super::interface::{ArpAction, ArpAdmission, ArpRequest, Neighbour};
@@ -13,6 +12,7 @@ use super::pause;
 use super::state::{ArpEngine, Turn, Wanted, id_of};
 use crate::judge::Evidence;
 use crate::routes::RESERVATION;
+use crate::window::LARGEST;
 
 /// A process none of whose requests has ended for this long reserves the next turn. Until then it leaves the turns to
 /// whoever frees one, who needs no time to notice. The processes of a job mostly want the same neighbours.
@@ -78,18 +78,21 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     fn room(&self, evidence: &Evidence, port: Gid, now: Moment) -> usize {
         let window = evidence.arp_window(port, now);
         let is_reserved = |slots: tables::Slots| slots.is_reserved_for_another(self.process, now, RESERVATION);
-        let awaits_test = window.size(now) <= UNPROVEN_WINDOW && window.traffic.probes().in_flight() != 0;
+        // With a map, a peer takes its path from its own service, so the SA sees nothing of a turn.
+        let has_map = evidence.live_service(now).is_some_and(|system| system.heartbeat().uses_map);
+        let size = if has_map { LARGEST } else { window.size(now) };
+        let awaits_test = size <= UNPROVEN_WINDOW && window.traffic.probes().in_flight() != 0;
         if awaits_test || now < pause::ends_at(evidence, port, now) {
             return 0;
         }
         // Paths that ids wait for go first. One turn goes on beside them, so that no address waits behind a whole job.
         let do_paths_wait = evidence.own.existing_traffic(port).is_some_and(|paths| {
-            let silence = paths.timing(now).silent_since.map_or(Duration::ZERO, |since| now.since(since));
+            let silence = paths.timing(now).silence(now);
             let is_held_up =
                 paths.queries().in_flight() != 0 && silence > 2 * pause::bearable(window.traffic.timing(now).least);
             is_held_up || is_reserved(paths.queries())
         });
-        let size = if do_paths_wait { 1 } else { window.size(now) };
+        let size = if do_paths_wait { 1 } else { size };
         size - usize::from(is_reserved(window.traffic.queries()))
     }
 
@@ -149,11 +152,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 
 /// What a turn's slot is claimed for.
 fn question(neighbour: &Neighbour) -> u64 {
-    let bits = match neighbour.ip {
-        IpAddr::V4(ip) => ip.to_bits().into(),
-        IpAddr::V6(ip) => ip.to_bits(),
-    };
-    hash(&[(bits >> 64) as u64, bits as u64, neighbour.link.index.into()])
+    let [high, low] = ip_words(neighbour.ip);
+    hash(&[high, low, neighbour.link.index.into()])
 }
 
 #[cfg(test)]
@@ -173,6 +173,14 @@ mod tests {
         rig.window().traffic.change_timing(rig.now, |timing| timing.recent *= 3);
         rig.step();
         assert_eq!((&rig.solicited[..], &rig.released[..]), (&[10, 19, 11][..], &[(9, 10, 2000)][..]));
+    }
+
+    #[test]
+    fn the_window_is_wide_open_while_the_service_uses_a_map() {
+        let mut rig = Rig::with_service();
+        rig.host.system().set_heartbeat(tables::Heartbeat { uses_map: true, ..rig.host.system().heartbeat() });
+        rig.ask_all(10..210);
+        assert_eq!(rig.solicited.len(), LARGEST);
     }
 
     #[test]

@@ -55,6 +55,11 @@ impl Caches {
         files.attach(&self.paths, &self.settings)
     }
 
+    /// Puts empty private tables in their place, until they are next attached.
+    pub fn detach_tables(&self, files: &mut TableFiles) {
+        files.detach(&self.paths);
+    }
+
     /// The path, if it can be used with no further ado.
     #[inline(always)]
     pub fn usable_path(&self, key: &PathKey, need: Need, now: Moment) -> Option<Usable> {

@@ -39,7 +39,8 @@ impl Freshness {
         asked_at > Moment::load(&self.addresses_changed)
     }
 
-    pub(super) fn note_port_change(&self) {
+    /// For this process alone.
+    pub fn note_port_change(&self) {
         clock::now().raise(&self.ports_changed);
         self.note_address_change();
     }

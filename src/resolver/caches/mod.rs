@@ -8,6 +8,7 @@ mod hosts_file;
 mod locations;
 mod namespace;
 mod neighbours;
+mod network_socket;
 mod path_tables;
 
 pub use all::Caches;

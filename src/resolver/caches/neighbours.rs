@@ -15,11 +15,12 @@ use drivers::port::Port;
 use drivers::table_memory::private_table;
 use engine::arp::{Link, Neighbour};
 use tables::{Table, hash};
-use wire::{Gid, Moment, PKey, SockAddr};
+use wire::{Gid, Moment, PKey, SockAddr, ip_words};
 use zerocopy::transmute;
 
 use super::freshness::Freshness;
 use super::namespace::Namespace;
+use super::network_socket::NetworkSocket;
 
 /// After so many neighbours in a row have been found known, and at each doubling, the kernel's table is read in bulk.
 const BEFORE_BULK: usize = 8;
@@ -43,13 +44,14 @@ pub struct Neighbours {
     ports_read_at: AtomicU64,
     has_no_sa: AtomicBool,
     ttl: Duration,
+    pub socket: NetworkSocket,
 }
 
 impl Neighbours {
     pub fn new(ttl: Duration) -> io::Result<Self> {
         let (cleared, links) = (private_table(&[1 << 7, 1 << 11, 1 << 14])?, private_table(&[32])?);
-        let (found_known, ports_read_at, has_no_sa) = Default::default();
-        Ok(Self { cleared, links, found_known, ports_read_at, has_no_sa, ttl })
+        let (found_known, ports_read_at, has_no_sa, socket) = Default::default();
+        Ok(Self { cleared, links, found_known, ports_read_at, has_no_sa, ttl, socket })
     }
 
     /// Makes no system call.
@@ -73,14 +75,24 @@ impl Neighbours {
         if source.is_set() && source.family() != destination.family() {
             return None;
         }
-        let (mut network, now, origin) = (NetworkState::open().ok()?, clock::now(), origin(source, destination));
+        self.socket.ask(|network| self.ask_kernel(freshness, network, (source, destination), ip)).ok()?
+    }
+
+    fn ask_kernel(
+        &self,
+        freshness: &Freshness,
+        network: &mut NetworkState,
+        (source, destination): (&SockAddr, &SockAddr),
+        ip: IpAddr,
+    ) -> Option<Neighbour> {
+        let (now, origin) = (clock::now(), origin(source, destination));
         let clear = |ip, span| self.cleared.put(&key(origin, ip, span), &[now.0]);
         let route = network.route(source, destination).ok()?;
         if !route.is_to_peer {
             clear(ip, Span::Host);
             return None;
         }
-        let Some(link) = self.link(freshness, &mut network, route.link, now).filter(|_| route.gateway.is_none()) else {
+        let Some(link) = self.link(freshness, network, route.link, now).filter(|_| route.gateway.is_none()) else {
             clear(ip, Span::Network);
             self.read_ports(freshness, now);
             return None;
@@ -91,12 +103,14 @@ impl Neighbours {
                 self.found_known.store(0, Relaxed);
                 return Some(neighbour);
             }
-            Ok(NeighbourState::Known) => clear(ip, Span::Host),
+            Ok(NeighbourState::Known | NeighbourState::Permanent) => clear(ip, Span::Host),
             Err(_) => clear(ip, Span::Network),
         }
         let in_a_row = self.found_known.fetch_add(1, Relaxed) + 1;
         if in_a_row >= BEFORE_BULK && in_a_row.is_power_of_two() {
-            let _ = network.known_beside(&neighbour, in_a_row * BULK_PER_QUESTION, |ip| clear(ip, Span::Host));
+            // A dump that is cut short leaves its socket useless.
+            let most = in_a_row * BULK_PER_QUESTION;
+            let _ = NetworkState::open().and_then(|own| own.known_beside(&neighbour, most, |ip| clear(ip, Span::Host)));
         }
         None
     }
@@ -130,24 +144,16 @@ impl Neighbours {
     }
 }
 
-#[inline(always)]
-fn bits(ip: IpAddr) -> [u64; 2] {
-    match ip {
-        IpAddr::V4(ip) => [0, ip.to_bits().into()],
-        IpAddr::V6(ip) => [(ip.to_bits() >> 64) as u64, ip.to_bits() as u64],
-    }
-}
-
 /// All that chooses the link, other than the address.
 #[inline(always)]
 fn origin(source: &SockAddr, destination: &SockAddr) -> u64 {
-    let [high, low] = source.ip().map_or([0; 2], bits);
+    let [high, low] = source.ip().map_or([0; 2], ip_words);
     hash(&[Namespace::current().0, high, low, destination.link_scope().unwrap_or(0).into()])
 }
 
 #[inline(always)]
 fn key(origin: u64, ip: IpAddr, span: Span) -> [u64; 1] {
-    let [high, low] = bits(ip);
+    let [high, low] = ip_words(ip);
     let low = match (span, ip) {
         (Span::Host, _) => low,
         (Span::Network, IpAddr::V4(_)) => low >> 8,

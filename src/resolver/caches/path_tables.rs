@@ -42,6 +42,13 @@ impl TableFiles {
         self.0.is_some_and(|(known, _)| known != geteuid())
     }
 
+    pub(super) fn detach(&mut self, paths: &PathTables) {
+        self.0 = None;
+        for table in [&paths.user, &paths.system].into_iter().filter_map(OnceBox::get) {
+            let _ = table.turn_to(None);
+        }
+    }
+
     /// True if the process has changed its user since the last call.
     pub(super) fn attach(&mut self, paths: &PathTables, settings: &Settings) -> bool {
         let (user, now) = (geteuid(), clock::coarse());

@@ -54,12 +54,16 @@ impl Rounds {
             work.state.watch.check(work.background.caches);
         }
         if is_tick && !self.tick(work, began) {
+            work.relieve_helper();
+            if !work.background.shares_devices() {
+                work.let_go_of_fabric();
+            }
             return None;
         }
         if !work.state.is_idle()
             || work.state.routes.private_ids().fd().into_iter().chain(work.state.arp.fds()).any(is_ready)
         {
-            advance(work);
+            advance(work, ready);
         }
 
         let due_at = if work.state.lookups.has_work() { began } else { self.next_tick.min(work.state.due_at()) };
@@ -90,15 +94,16 @@ impl Rounds {
 }
 
 /// Whatever has come is taken before the route engine looks at the time.
-fn advance(work: &mut Work) {
+fn advance(work: &mut Work, ready: &[RawFd]) {
     let caches = work.background.caches;
     if work.state.duty.is_ending {
         work.state.arp.abandon(caches);
     }
-    work.state.arp.step(caches);
+    work.state.arp.step(caches, ready);
     work.act();
     let State { routes, arp, lookups, watch, files, duty, .. } = &mut *work.state;
-    let (polled_at, events) = (clock::now(), routes.poll());
+    let (polled_at, needs_poll) = (clock::now(), !lookups.is_empty() || routes.private_ids().needs_poll(ready));
+    let events = if needs_poll { routes.poll() } else { Ok(Vec::new()) };
     lookups.advance(&mut Tools { caches, routes, arp, watch, files, namespace: duty.namespace }, events);
     work.ids().collect_replies();
     work.act();

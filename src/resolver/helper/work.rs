@@ -1,6 +1,8 @@
 //! Everything that a miss may change, behind one lock.
 
 use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use drivers::clock;
@@ -39,6 +41,10 @@ impl State {
         self.watch.devices.any_wanted()
     }
 
+    pub fn is_opening_devices(&self) -> bool {
+        self.watch.devices.is_opening()
+    }
+
     pub fn has_helper(&self) -> bool {
         self.duty.is_taken()
     }
@@ -69,6 +75,10 @@ pub struct Helper {
     state: Mutex<State>,
     /// Signalled when something that a caller may be waiting for has happened.
     progress: Condvar,
+    /// How many wait for that. It changes only under the lock. Signalling nobody would cost a system call.
+    waiters: AtomicUsize,
+    /// Whether our own contexts have made way for librdmacm's.
+    shares_devices: AtomicBool,
 }
 
 impl Helper {
@@ -86,6 +96,8 @@ impl Helper {
                 duty,
             }),
             progress: Condvar::new(),
+            waiters: AtomicUsize::new(0),
+            shares_devices: AtomicBool::new(false),
         }
     }
 }
@@ -118,15 +130,27 @@ impl Background {
 
     /// Returns with the lock held, when the condition has ceased or the deadline has come.
     pub fn wait_while(self, deadline: Moment, condition: impl Fn(&State) -> bool) -> Work {
-        let waited =
-            self.helper
-                .progress
-                .wait_timeout_while(self.lock().state, deadline.since(clock::now()), |state| condition(state));
+        let (Helper { progress, waiters, .. }, state) = (self.helper, self.lock().state);
+        waiters.fetch_add(1, Relaxed);
+        let waited = progress.wait_timeout_while(state, deadline.since(clock::now()), |state| condition(state));
+        waiters.fetch_sub(1, Relaxed);
         Work { background: self, state: waited.unwrap_or_else(PoisonError::into_inner).0 }
     }
 
+    /// Call after a change that was made under the lock.
     pub fn notify_waiters(self) {
-        self.helper.progress.notify_all();
+        if self.helper.waiters.load(Relaxed) != 0 {
+            self.helper.progress.notify_all();
+        }
+    }
+
+    #[inline(always)]
+    pub fn shares_devices(self) -> bool {
+        self.helper.shares_devices.load(Acquire)
+    }
+
+    pub fn note_devices_shared(self) {
+        self.helper.shares_devices.store(true, Release);
     }
 }
 
@@ -238,6 +262,14 @@ impl Work {
         }
         let due_at = if self.state.lookups.has_work() { Moment::PAST } else { self.state.due_at() };
         self.state.duty.wake_by(due_at);
+    }
+
+    /// For an idle process that has only looked addresses up. With stock it would hold nothing of the fabric, and
+    /// could be checkpointed.
+    pub(super) fn let_go_of_fabric(&mut self) {
+        let caches = self.background.caches;
+        self.state.watch.stop(caches);
+        caches.detach_tables(&mut self.state.files);
     }
 
     /// Settles whatever depended on the thread. Returns what `Duty::relieve` does.

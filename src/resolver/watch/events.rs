@@ -6,7 +6,7 @@ use std::time::Duration;
 use drivers::clock;
 use drivers::port::Port;
 use engine::port_events::Ports;
-use wire::{Attachment, Endpoints};
+use wire::{Attachment, Endpoints, Moment};
 
 use super::devices::{Devices, Listening};
 use super::network::Network;
@@ -15,7 +15,7 @@ use crate::caches::{Caches, VerbsPort};
 /// How long after one check of the events the caches may be used.
 const CHECK_LIFETIME: Duration = Duration::from_millis(900);
 
-/// Its descriptors outlive an idle helper, so events wait in them for the next one.
+/// Unless it is stopped, its descriptors outlive an idle helper, and events wait in them for the next one.
 #[derive(Default)]
 pub struct Watch {
     pub devices: Devices,
@@ -31,12 +31,29 @@ impl Watch {
     /// Acts on every queued event, and lets the caches be used a while longer.
     pub fn check(&mut self, caches: &Caches) {
         let now = clock::now();
+        self.take_port_events(caches, now);
+        self.network.drain(caches);
+        caches.freshness.set_watched_until(now + CHECK_LIFETIME);
+    }
+
+    /// See [`Devices::share`]. No event that has come is lost.
+    pub fn share_devices(&mut self, caches: &Caches) {
+        self.take_port_events(caches, clock::now());
+        self.devices.share();
+    }
+
+    fn take_port_events(&mut self, caches: &Caches, now: Moment) {
         if self.ports.check(self.devices.drain(), now) {
             log::debug!("a local port changed: dropping all paths");
             caches.note_port_change();
         }
-        self.network.drain(caches);
-        caches.freshness.set_watched_until(now + CHECK_LIFETIME);
+    }
+
+    /// Closes every descriptor. Events will be missed, so this process trusts nothing that was asked for up to now.
+    pub fn stop(&mut self, caches: &Caches) {
+        self.devices = Devices::default();
+        self.network.stop(caches);
+        caches.freshness.note_port_change();
     }
 
     /// How the port of these ends is attached, which is read only while we listen to that port. `None` until

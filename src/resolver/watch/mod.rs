@@ -4,4 +4,5 @@ mod devices;
 mod events;
 mod network;
 
+pub use devices::WantedDevice;
 pub use events::Watch;
