@@ -112,6 +112,17 @@ impl Port {
         self.pkeys().find(|own| own.same_partition(pkey) && !own.is_unused())
     }
 
+    /// Each of its partitions once, by the key that [`Port::membership`] gives.
+    pub fn memberships(&self) -> Vec<PKey> {
+        let mut found = Vec::<PKey>::new();
+        for pkey in self.pkeys().filter(|pkey| !pkey.is_unused()) {
+            if !found.iter().any(|earlier| earlier.same_partition(pkey)) {
+                found.push(pkey);
+            }
+        }
+        found
+    }
+
     /// The table by index, holes included. Entries are read as they are asked for.
     pub fn pkeys(&self) -> impl Iterator<Item = PKey> {
         (0..).map_while(|index| self.number_in(&format!("pkeys/{index}"))).map(|pkey| PKey::new(pkey as u16))
@@ -207,6 +218,13 @@ mod tests {
         assert!(ports[1].attachment(PKey::new(0x8123)).is_some());
         assert_eq!(ports[1].attachment(PKey::new(0x8124)), None);
         assert_eq!(ports[1].attachment(PKey::new(0x8000)), None);
+    }
+
+    #[test]
+    fn each_partition_is_listed_once_and_holes_are_not() {
+        let (_root, ports) = ports();
+        assert_eq!(ports[1].memberships(), [0x0123, 0x7fff].map(PKey::new));
+        assert_eq!(ports[3].memberships(), [0x8001, 0x7fff].map(PKey::new));
     }
 
     #[test]

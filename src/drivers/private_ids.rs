@@ -11,7 +11,7 @@ use std::time::Duration;
 use engine::{Outcome, TransactionId};
 use rustix::io::Errno;
 use tables::Lifetime;
-use wire::{CheckedPath, Endpoints, PortSpace, SockAddr, Target, cm_event};
+use wire::{CheckedPath, Endpoints, PathQuery, PortSpace, SockAddr, Target, cm_event};
 
 use crate::ucma::{Channel, KernelEvent, KernelId};
 
@@ -28,12 +28,17 @@ enum Stage {
     Probe,
 }
 
+/// What to report of a transaction, and its next stage unless it has ended.
+type Step = io::Result<(Outcome, Option<Stage>)>;
+
 #[derive(Default)]
 pub struct PrivateIds {
     /// The kernel lets only those use it who have the credentials that it was opened with.
     channel: Option<Channel>,
     /// By handle.
     ids: BTreeMap<u32, (TransactionId, KernelId, Stage)>,
+    /// Ids that lookups have just resolved an address on, each with the query that it would send.
+    addressed: Vec<(PathQuery, KernelId)>,
     outcomes: Vec<(TransactionId, Outcome)>,
 }
 
@@ -43,6 +48,7 @@ impl PrivateIds {
         self.outcomes.extend(
             std::mem::take(&mut self.ids).into_values().map(|(transaction, ..)| (transaction, Outcome::Abandoned)),
         );
+        self.addressed.clear();
         self.channel = None;
         self.channel = Channel::open().ok();
     }
@@ -71,8 +77,25 @@ impl PrivateIds {
         std::mem::take(&mut self.outcomes)
     }
 
+    /// Takes over an id whose address is resolved. If its query is asked for before
+    /// [`PrivateIds::destroy_addressed`], the kernel need not resolve that address again.
+    pub fn keep_addressed(&mut self, query: PathQuery, id: KernelId) {
+        self.addressed.push((query, id));
+    }
+
+    pub fn destroy_addressed(&mut self) {
+        self.addressed.drain(..).for_each(|(_, id)| id.destroy());
+    }
+
     pub fn ask(&mut self, transaction: TransactionId, ends: Endpoints, target: &Target) {
-        self.start(transaction, target, target.private_space(), Stage::BeforeQuery(ends));
+        let query = target.query(ends, &target.source);
+        match self.addressed.iter().position(|(kept, _)| *kept == query) {
+            Some(index) => {
+                let (_, id) = self.addressed.swap_remove(index);
+                self.take_step(transaction, id, send_query(id));
+            }
+            None => self.start(transaction, target, target.private_space(), Stage::BeforeQuery(ends)),
+        }
     }
 
     pub fn probe(&mut self, transaction: TransactionId, ends: Endpoints, path: CheckedPath) {
@@ -128,10 +151,9 @@ impl PrivateIds {
 
     fn advance(&mut self, event: &KernelEvent) {
         let Some((transaction, id, stage)) = self.ids.remove(&event.handle) else { return };
-        let sent = |result: io::Result<()>, next| result.map(|()| (Outcome::Left, Some(next)));
         let step = match (stage, event.kind) {
             (Stage::BeforeQuery(ends), cm_event::ADDR_RESOLVED) => match id.endpoints() {
-                Ok(found) if found == ends => sent(id.resolve_route(ROUTE_TIMEOUT), Stage::Query),
+                Ok(found) if found == ends => send_query(id),
                 other => other.and(Err(Errno::STALE.into())),
             },
             (Stage::Query, cm_event::ROUTE_RESOLVED) => {
@@ -139,7 +161,7 @@ impl PrivateIds {
             }
             (Stage::Query, cm_event::ROUTE_ERROR) => Ok((Outcome::of_route_error(event.status), None)),
             (Stage::BeforeProbe(path), cm_event::ADDR_RESOLVED) => {
-                sent(id.set_path(&path).and_then(|()| id.connect()), Stage::Probe)
+                id.set_path(&path).and_then(|()| id.connect()).map(|()| (Outcome::Left, Some(Stage::Probe)))
             }
             (Stage::Probe, cm_event::ROUTE_RESOLVED) => {
                 self.ids.insert(id.handle, (transaction, id, Stage::Probe));
@@ -151,6 +173,10 @@ impl PrivateIds {
             }
             _ => Err(event.error()),
         };
+        self.take_step(transaction, id, step);
+    }
+
+    fn take_step(&mut self, transaction: TransactionId, id: KernelId, step: Step) {
         let (outcome, next) = step.unwrap_or_else(|error| match error.kind() {
             // The kernel knows no SM just now.
             io::ErrorKind::WouldBlock => (Outcome::Lost, None),
@@ -162,6 +188,10 @@ impl PrivateIds {
             None => id.destroy(),
         }
     }
+}
+
+fn send_query(id: KernelId) -> Step {
+    id.resolve_route(ROUTE_TIMEOUT).map(|()| (Outcome::Left, Some(Stage::Query)))
 }
 
 fn not_sent(error: &io::Error) -> Outcome {

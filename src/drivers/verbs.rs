@@ -174,8 +174,8 @@ impl PortEvents {
 /// Whether the port, typically a virtual function's, can send only with a GRH. sysfs does not say.
 pub fn port_needs_grh(device: &str, port: u8) -> io::Result<bool> {
     let mut attributes = [0u64; 16];
-    // SAFETY: the context is open, and the buffer is larger than any `struct ibv_port_attr`.
     with_context(device, |verbs, context| {
+        // SAFETY: the context is open, and the buffer is larger than any `struct ibv_port_attr`.
         match unsafe { (verbs.ibv_query_port)(context.as_ptr(), port, attributes.as_mut_ptr().cast()) } {
             0 => Ok(attributes.as_bytes()[PORT_FLAGS_OFFSET] & 1 != 0),
             errno => Err(io::Error::from_raw_os_error(errno)),

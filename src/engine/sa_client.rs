@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
+use tables::SaTiming;
 use wire::Moment;
 use wire::mad::{MadHeader, Notice, Redirect, SaReply, SaRequest, method, status};
 use wire::{Gid, PKey};
@@ -73,8 +74,8 @@ pub struct SaClient {
     queue: VecDeque<Exchange>,
     in_flight: Vec<Exchange>,
     acknowledgements: Vec<Packet>,
-    /// How long the latest reply took, other than a table.
-    last_delay: Duration,
+    /// Its `recent` is how long replies take, other than tables.
+    timing: SaTiming,
     transaction: u32,
     random: Rng,
 }
@@ -88,7 +89,7 @@ impl SaClient {
             queue: VecDeque::new(),
             in_flight: Vec::new(),
             acknowledgements: Vec::new(),
-            last_delay: Duration::ZERO,
+            timing: SaTiming::default(),
             transaction: random.u32(..),
             random,
         }
@@ -115,10 +116,10 @@ impl SaClient {
         self.in_flight.iter().any(|exchange| exchange.transaction == transaction)
     }
 
-    /// How far behind the SA seems to be, by its latest reply and by the requests that still await one.
+    /// How far behind the SA seems to be, by its latest replies and by the requests that still await one.
     pub fn delay(&self, now: Moment) -> Duration {
         let awaited = self.in_flight.iter().filter(|exchange| !exchange.request.is_bulk());
-        awaited.map(|exchange| now.since(exchange.sent_at)).fold(self.last_delay, Duration::max)
+        awaited.map(|exchange| now.since(exchange.sent_at)).fold(self.timing.recent, Duration::max)
     }
 
     /// Gives up on every request.
@@ -167,7 +168,7 @@ impl SaClient {
         let index = self.in_flight.iter().position(|exchange| exchange.transaction == header.transaction.get())?;
         let exchange = self.in_flight.swap_remove(index);
         if !packet.timed_out && !exchange.request.is_bulk() {
-            self.last_delay = now.since(exchange.sent_at);
+            self.timing.note_delay(now.since(exchange.sent_at));
         }
         match header.status.get() {
             _ if packet.timed_out => self.retry(exchange, SaError::Silent, now),
@@ -266,6 +267,16 @@ mod tests {
         client.next_to_send(at(2));
         client.receive(reply(first, 0), at(3));
         assert_eq!([3, 9].map(|now| client.delay(at(now)).as_secs()), [3, 7]);
+    }
+
+    #[test]
+    fn one_quick_reply_does_not_show_that_a_slow_sa_has_recovered() {
+        let (mut client, at) = (asking(2), |seconds| Moment::PAST + Duration::from_secs(seconds));
+        for (sent, answered) in [(0, 4), (4, 4)] {
+            let request = client.next_to_send(at(sent)).unwrap().0;
+            client.receive(reply(request, 0), at(answered));
+        }
+        assert_eq!(client.delay(at(4)).as_secs(), 3);
     }
 
     #[test]

@@ -64,6 +64,8 @@ pub struct Server<Q> {
     early_probes: EarlyProbes,
     /// The old paths that connections have used, the latest last.
     rechecks: VecDeque<PathKey>,
+    /// What the SA client said at the last step. It knows of surveys too, which the window does not.
+    sa_delay: Duration,
     arp: UnicastArp,
     ipoib: IpoibPaths,
     reviewed_ipoib_at: Moment,
@@ -82,6 +84,7 @@ impl<Q> Server<Q> {
             awaits_map_until,
             early_probes: EarlyProbes::default(),
             rechecks,
+            sa_delay: Duration::ZERO,
             arp,
             ipoib,
             reviewed_ipoib_at,
@@ -116,7 +119,7 @@ impl<Q> Server<Q> {
     /// Whether the share allows a query for an old path now, and its answer would come in time for a connection.
     pub fn may_ask_first(&self, evidence: &Evidence, now: Moment) -> bool {
         let timing = evidence.window(self.upkeep.gid(), now).traffic.timing(now);
-        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.delay(now) < RECHECK_WAIT
+        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.delay(now).max(self.sa_delay) < RECHECK_WAIT
     }
 
     /// A connection is using this query's path. If that is old, it is asked for again: at once if the connection waits
@@ -181,6 +184,7 @@ impl<Q> Server<Q> {
 
     /// Every reply that had come by `polled_at` has been reported.
     pub fn step(&mut self, evidence: &Evidence, sa: &mut SaClient, polled_at: Moment, now: Moment) {
+        self.sa_delay = sa.delay(now);
         self.drop_expired(now);
         if self.upkeep.awaits_table(now) {
             evidence.window(self.upkeep.gid(), now).excuse_silence(now);
@@ -198,7 +202,7 @@ impl<Q> Server<Q> {
         }
         if now >= self.arp.due_at() {
             let awaited: BTreeSet<_> = self.held.values().map(|held| held.query.ends.dgid).collect();
-            self.arp.step(sa.delay(now), |peer| awaited.contains(&peer), now);
+            self.arp.step(self.sa_delay, |peer| awaited.contains(&peer), now);
         }
         self.review_ipoib(evidence, now);
         self.routes.step(evidence, polled_at, now);
@@ -315,9 +319,10 @@ impl<Q> Server<Q> {
         }
     }
 
-    /// Rechecks that nobody waits for leave most of the spare queries to those that somebody does.
+    /// Rechecks that nobody waits for leave most of the spare queries to those that somebody does. Nor do they go
+    /// ahead of the queries that peers need in order to answer ARP.
     fn next_recheck_at(&self) -> Moment {
-        if self.rechecks.is_empty() {
+        if self.rechecks.is_empty() || self.arp.awaits_answers() {
             Moment::NEVER
         } else {
             self.upkeep.pacer.next_spare_query_at(MOST_SPARE_QUERIES - 1)

@@ -60,6 +60,11 @@ impl UnicastArp {
         self.orders.pop_front()
     }
 
+    /// Whether a port that was asked may yet answer.
+    pub fn awaits_answers(&self) -> bool {
+        self.asked.values().any(|asked| asked.left_at.is_some())
+    }
+
     pub fn due_at(&self) -> Moment {
         if self.asked.is_empty() { Moment::NEVER } else { self.next_step }
     }

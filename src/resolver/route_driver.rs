@@ -71,6 +71,10 @@ impl RouteDriver {
         &self.private_ids
     }
 
+    pub fn private_ids_mut(&mut self) -> &mut PrivateIds {
+        &mut self.private_ids
+    }
+
     /// The channel has the calling thread's credentials.
     pub fn open_channel(&mut self) {
         self.private_ids.open_channel();

@@ -36,7 +36,7 @@ impl PortLink {
         if !private_ids.channel_is_usable() {
             log::warn!("{port}: cannot open rdma_cm to probe peers, so the SA has to confirm each path");
         }
-        let pkeys = port.pkeys().filter(|&pkey| port.membership(pkey) == Some(pkey));
+        let pkeys = port.memberships().into_iter();
         let facts = PortFacts {
             name: port.to_string(),
             gid: port.gids().next().unwrap_or_default(),

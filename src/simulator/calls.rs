@@ -22,7 +22,7 @@ impl World {
         (processes.entry(rank.1).or_insert_with(|| Process::new(rank.1 as u64)), view)
     }
 
-    fn has_library(&self) -> bool {
+    pub(crate) fn has_library(&self) -> bool {
         matches!(self.contender, Contender::Library | Contender::Service)
     }
 

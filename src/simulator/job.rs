@@ -49,17 +49,21 @@ impl Job {
 
     pub fn run(self, world: &mut World) -> JobReport {
         let (began, requests, first_id) = (world.elapsed(), world.sa.requests, world.ids.len());
-        let (nodes, gap) = (world.fabric.nodes.len(), world.speed.gap(self.processes));
+        let (nodes, speed) = (world.fabric.nodes.len(), world.speed);
+        let set_up =
+            if world.has_library() { speed.shared_among(self.processes, speed.set_up) } else { Duration::ZERO };
+        // In a cold job, the process that gets a CPU first asks for the neighbours of all.
+        let gap = if self.is_cold { speed.id } else { speed.shared_among(self.processes, speed.id) };
         if self.is_cold {
             world.forget_neighbours(nodes - self.peers..nodes);
         }
         for (host, nth) in (0..self.hosts).flat_map(|host| (0..self.peers).map(move |nth| (host, nth))) {
             for process in 0..self.processes {
                 let route = Incident::Route { rank: Rank(host, process), peer: nodes - 1 - nth, timeout: self.timeout };
-                world.after(gap * nth as u32, route);
+                world.after(set_up + gap * nth as u32, route);
             }
         }
-        world.run_for(gap * self.peers as u32);
+        world.run_for(set_up + gap * self.peers as u32);
         while world.unanswered != 0 {
             world.run_for(STEP);
         }

@@ -29,6 +29,7 @@ pub struct Neighbours {
     /// The peers to which IPoIB has a path, or is asking for one.
     has_path: BTreeSet<usize>,
     requests: ReceiveQueue,
+    replies: ReceiveQueue,
 }
 
 impl Neighbours {
@@ -46,7 +47,9 @@ pub enum ArpEvent {
     Retransmit,
     /// The peer's request for our address has been read.
     Asked,
+    /// Its reply has come, and then has been dealt with.
     Replied,
+    Learned,
     /// This id's time is up.
     Deadline(usize),
 }
@@ -96,6 +99,7 @@ impl World {
             },
             ArpEvent::Asked => self.answer_request(host, peer),
             ArpEvent::Replied => self.take_arp_reply(host, peer),
+            ArpEvent::Learned => self.learn_neighbour(host, peer),
             ArpEvent::Deadline(id) => {
                 let ids = neighbours.waiting.get_mut(&peer);
                 if ids.is_some_and(|ids| ids.extract_if(.., |waiting| *waiting == id).count() != 0) {
@@ -127,6 +131,11 @@ impl World {
             && let Some(at) = self.hosts[host].neighbours.requests.take(self.speed.arp, ReceiveQueue::FOR_IPOIB, now)
         {
             self.timeline.at(at, Happening::Arp(host, peer, ArpEvent::Asked));
+            if !self.peers_are_alike
+                && let Some(at) = self.sa.would_answer_ipoib_at(&Fabric::key(host, peer).ends, now)
+            {
+                self.timeline.at(at, Happening::Arp(host, peer, ArpEvent::Replied));
+            }
         }
     }
 
@@ -134,11 +143,6 @@ impl World {
     /// sent. It stands for the peer's too.
     fn answer_request(&mut self, host: usize, peer: usize) {
         let ends = Fabric::key(host, peer).ends;
-        if !self.peers_are_alike
-            && let Some(at) = self.sa.would_answer_ipoib_at(&ends, self.timeline.now)
-        {
-            self.timeline.at(at, Happening::Arp(host, peer, ArpEvent::Replied));
-        }
         if self.hosts[host].neighbours.has_path.insert(peer) {
             self.ask_kernel(host, Asker::Ipoib(peer), PathQuery::general(ends), IPOIB_TIMEOUT);
         } else if self.peers_are_alike && !self.kernels.has_asker(host, Asker::Ipoib(peer)) {
@@ -152,7 +156,18 @@ impl World {
 
     fn take_arp_reply(&mut self, host: usize, peer: usize) {
         let (finds_room, neighbours) = (self.finds_room(), &mut self.hosts[host].neighbours);
-        if !finds_room || !neighbours.unknown.remove(&peer) {
+        if finds_room
+            && !neighbours.knows(peer)
+            && let Some(at) = neighbours.replies.take(self.speed.neighbour, ReceiveQueue::UNLIMITED, self.timeline.now)
+        {
+            neighbours.asking.insert(peer, 0);
+            self.timeline.at(at, Happening::Arp(host, peer, ArpEvent::Learned));
+        }
+    }
+
+    fn learn_neighbour(&mut self, host: usize, peer: usize) {
+        let neighbours = &mut self.hosts[host].neighbours;
+        if !neighbours.unknown.remove(&peer) {
             return;
         }
         neighbours.asking.remove(&peer);

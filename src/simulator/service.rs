@@ -79,6 +79,7 @@ impl HostService {
 
     fn set_map(&mut self, map: Option<GivenMap>, now: Moment) {
         self.server.upkeep.set_map(self.table, map.clone(), now);
+        self.table.set_map_made_at(map.as_ref().map(|given| given.map.made_at));
         self.map = map;
     }
 
@@ -94,6 +95,7 @@ impl HostService {
             ttl: RULES.ttl,
             service_ttl: SERVICE_TTL,
             is_holding: self.server.is_holding(),
+            uses_map: self.server.upkeep.uses_map(),
             may_ask_first: self.server.may_ask_first(&self.evidence(), now),
             ..Heartbeat::default()
         };

@@ -9,6 +9,8 @@ const US: Duration = Duration::from_micros(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct HostSpeed {
+    /// What a process's first use of the library costs it.
+    pub set_up: Duration,
     /// What one id costs its process, from its making to its route's event.
     pub id: Duration,
     pub cores: usize,
@@ -17,29 +19,39 @@ pub struct HostSpeed {
     /// What it costs to answer an ARP request, and to discard a broadcast that is for another.
     pub arp: Duration,
     pub broadcast: Duration,
+    /// What an ARP reply costs. rdma_cm then looks again at every address that it waits for, and wakes the ids' processes.
+    pub neighbour: Duration,
+    /// What ibacm takes between one query's reply and the next query.
+    pub ibacm: Duration,
 }
 
 impl HostSpeed {
     /// Fitted to the lab, whose two emulated CPUs also do the peers' work.
     pub const LAB: Self = Self {
-        id: US.saturating_mul(500),
+        set_up: US.saturating_mul(11_000),
+        id: US.saturating_mul(420),
         cores: 2,
         probe: US.saturating_mul(1000),
-        arp: US.saturating_mul(3000),
+        arp: US.saturating_mul(1500),
         broadcast: Duration::ZERO,
+        neighbour: US.saturating_mul(3400),
+        ibacm: US.saturating_mul(4500),
     };
     /// An assumption: a twentieth of the lab's times, and 500,000 broadcasts a second.
     pub const SERVER: Self = Self {
-        id: US.saturating_mul(25),
+        set_up: US.saturating_mul(550),
+        id: US.saturating_mul(21),
         cores: 8,
         probe: US.saturating_mul(50),
-        arp: US.saturating_mul(150),
+        arp: US.saturating_mul(75),
         broadcast: US.saturating_mul(2),
+        neighbour: US.saturating_mul(170),
+        ibacm: US.saturating_mul(225),
     };
 
-    /// How far apart each of so many processes makes its requests.
-    pub fn gap(self, processes: usize) -> Duration {
-        self.id * processes.max(self.cores) as u32 / self.cores as u32
+    /// How long each of so many processes takes over work that all of them do.
+    pub fn shared_among(self, processes: usize, work: Duration) -> Duration {
+        work * processes.max(self.cores) as u32 / self.cores as u32
     }
 }
 
@@ -54,6 +66,8 @@ impl ReceiveQueue {
     /// The kernel's usual numbers of receive buffers.
     pub const FOR_PROBES: u32 = 512;
     pub const FOR_IPOIB: u32 = 256;
+    /// For work that waits outside any ring.
+    pub const UNLIMITED: u32 = u32::MAX;
 
     /// When a packet that comes now has been dealt with. `None` if there is no room for it.
     pub fn take(&mut self, cost: Duration, room: u32, now: Moment) -> Option<Moment> {

@@ -126,7 +126,7 @@ impl World {
                     sends_left: IBACM_SENDS,
                     stage,
                 });
-                return self.post(number);
+                return self.timeline.after(self.speed.ibacm, Happening::Post(number));
             };
             self.hosts[host].ibacm_queue.pop_front();
             self.end_query(first, Ok(path));

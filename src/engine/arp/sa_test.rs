@@ -44,11 +44,13 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     pub(super) fn test_sas(&mut self, evidence: &Evidence, polled_at: Moment, now: Moment) -> Moment {
         let (mut next, mut links) = (Moment::NEVER, std::mem::take(&mut self.in_doubt));
         links.retain(|link| self.is_test_of_use(evidence, link, now));
+        let has_map = evidence.live_service(now).is_some_and(|system| system.map_made_at().is_some());
         for turn in self.turns.values() {
             let window = evidence.arp_window(turn.neighbour.link.port, now);
             let (timing, link) = (window.traffic.timing(now), turn.neighbour.link);
-            // In a crowd, tests at the first sign of a queue would be what makes it grow.
-            let patience = if timing.pause.is_zero() { PROMPT_REPLY } else { 2 * IPOIB_RESEND };
+            // In a crowd, tests at the first sign of a queue would be what makes it grow. And where the service has a
+            // map, they would hold up the survey that makes them needless.
+            let patience = if timing.pause.is_zero() && !has_map { PROMPT_REPLY } else { 2 * IPOIB_RESEND };
             let overdue_at = turn.began + (2 * timing.recent).max(patience.min(self.shortest.0 / 10));
             if polled_at < overdue_at {
                 next = next.min(overdue_at);
@@ -134,6 +136,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::{Duration, SystemTime};
+
     use crate::arp::rig::Rig;
     use crate::fixtures::{START, gid};
 
@@ -168,6 +172,15 @@ mod tests {
         rig.run_to(310);
         rig.answer_test(0);
         assert_eq!((rig.solicited.len(), rig.cancelled), (4, 2));
+    }
+
+    #[test]
+    fn a_service_with_a_map_is_given_time_for_its_survey() {
+        let mut rig = Rig::with_service();
+        rig.host.system().set_map_made_at(Some(SystemTime::UNIX_EPOCH + Duration::from_secs(1)));
+        rig.ask_all(10..20);
+        rig.run_to(300);
+        assert_eq!(rig.test_times(), [200]);
     }
 
     #[test]

@@ -92,7 +92,7 @@ impl Lookups {
     /// Takes each lookup as far as it will go without waiting. `events` is an error if the private ids were lost.
     pub fn advance(&mut self, tools: &mut Tools, events: io::Result<Vec<KernelEvent>>) {
         match events {
-            Ok(events) => events.iter().for_each(|event| self.take_kernel_event(event)),
+            Ok(events) => events.iter().for_each(|event| self.take_kernel_event(tools.routes, event)),
             Err(_) => {
                 for (id, _) in std::mem::take(&mut self.asking_kernel).into_values() {
                     self.engine.report(id, AddressEvent::KernelLost, clock::now());
@@ -132,7 +132,7 @@ impl Lookups {
         lookup.progress.end(outcome);
     }
 
-    fn take_kernel_event(&mut self, event: &KernelEvent) {
+    fn take_kernel_event(&mut self, routes: &mut RouteDriver, event: &KernelEvent) {
         let Some((id, kernel)) = self.asking_kernel.remove(&event.handle) else { return };
         let found = match event.kind {
             cm_event::ADDR_RESOLVED => {
@@ -140,7 +140,12 @@ impl Lookups {
             }
             _ => Err(event.error()),
         };
-        kernel.destroy();
+        match found.as_ref().ok().zip(self.all.get(&id)) {
+            Some((found, lookup)) => {
+                routes.private_ids_mut().keep_addressed(lookup.target.query(found.ends, &found.source), kernel)
+            }
+            None => kernel.destroy(),
+        }
         self.engine.report(id, AddressEvent::Kernel(found.map_err(errno)), clock::now());
     }
 
