@@ -123,6 +123,24 @@ function adversity() {
     adverse("service_route_behind_a_job", "Service: one route behind another user's 1,000, at 50 a second")
 }
 
+function pass_cells(row) {
+    return number(median(row, "stock")) " | " number(median(row, "ours")) " | " sprintf("%.2f", ratio(row, "ours", "stock"))
+}
+
+function interface(title, shape, peers) {
+    print "| " title " | " peers " | " pass_cells(shape "_" peers "_first") " | " pass_cells(shape "_" peers "_again") " |"
+}
+
+function interfaces(    n) {
+    print "\n### Each way of resolving, under an idle SA, measured in the lab\n"
+    print "| Calls | Ids | Uncached: stock, ms | Ours, ms | Ratio | Again: stock, ms | Ours, ms | Ratio |\n|---|---|---|---|---|---|---|---|"
+    for (n = 1; n in shapes; n++) {
+        interface(shape_titles[n], shapes[n], 20)
+        interface(shape_titles[n], shapes[n], many[n])
+    }
+    interface("All at once", "all", 20000)
+}
+
 function calls(    n) {
     print "\n### Single calls\n"
     print "| Measure: median (quartiles) | Floor | Ours | Stock | Stock with ibacm |\n|---|---|---|---|---|"
@@ -162,6 +180,9 @@ function targets(    n) {
     target("Idle SA, 16 processes x 500 peers / stock", ratio("idle", "ours", "stock"), "at most", 0.45)
     target("A user's first process / stock", ratio("first", "ours", "stock"), "at most", 1.15)
     target("Cold route / stock", ratio("cold", "ours", "stock"), "at most", 1.15)
+    for (n = 1; n in shapes; n++)
+        target("Uncached, " many[n] " ids / stock. " shape_titles[n], ratio(shapes[n] "_" many[n] "_first", "ours", "stock"), "at most", 1.15)
+    target("20,000 uncached ids in one process / stock", ratio("all_20000_first", "ours", "stock"), "at most", 1.25)
     target("Uncached routes in bursts of 128 / stock", ratio("bursts_of_128_ms", "ours", "stock"), "at most", 1.25)
     target("1,000 uncached routes at once / stock", ratio("burst_of_1000_ms", "ours", "stock"), "at most", 1.25)
     target("Route that needs a probe / stock", ratio("probed", "ours", "stock"), "at most", 1)
@@ -199,10 +220,14 @@ END {
     split("stock ibacm ours guarded service map", contenders)
     split("stock|ibacm|preload only|service, no table|service, table full|service, just started from a map", labels, "|")
     split("1000 10000 40000", sizes)
+    split("single burst all sync threads endpoint rsocket", shapes)
+    split("One at a time|In bursts of 16|All at once|Synchronous ids|The same in 16 threads|rdma_getaddrinfo and rdma_create_ep|rsockets", shape_titles, "|")
+    split("600 600 600 600 600 600 150", many)
     split(kernels, others)
     jobs()
     adversity()
     cells()
+    interfaces()
     calls()
     targets()
     draw()

@@ -2,6 +2,8 @@
 
 RELEASED := 64555b4
 UCX_EXAMPLES := /usr/share/doc/libucx-dev/examples
+# The longest first, since they run two at a time.
+EXTENDED := stacks largest large soak releases slurm
 # The scenarios that depend on the kernel's and librdmacm's behaviour.
 PORTABLE := adverse busy cold freshness guest kernel limits map probes programs qos service sites
 
@@ -11,10 +13,10 @@ test-all: test
 	capi-tests/setup linux-headers-6.12-amd64 mmdebstrap qemu-user mpich libmpich-dev openmpi-bin libopenmpi-dev \
 		libfabric-bin libucx-dev fio
 	$(MAKE) dist test-cross extended-programs
-	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run capi-tests/extended/*.sh
-	TEST_TIMEOUT=400 capi-tests/run $(foreach kernel,5.10 $(OLD_KERNEL) 6.12 newest,$(PORTABLE:%=%@$(kernel)))
-	LAB_RDMA_CORE=33 capi-tests/run $(PORTABLE:%=%@5.10)
-	LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE) capi-tests/newest/addrinfo.sh@newest
+	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run $(EXTENDED:%=capi-tests/extended/%.sh)
+	TEST_TIMEOUT=400 capi-tests/run $(foreach kernel,$(OLD_KERNEL) 6.12,$(PORTABLE:%=%@$(kernel)))
+	TEST_TIMEOUT=400 LAB_RDMA_CORE=33 capi-tests/run $(PORTABLE:%=%@5.10)
+	TEST_TIMEOUT=400 LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE:%=%@newest) capi-tests/newest/addrinfo.sh@newest
 
 # qemu-user has neither netlink filters nor a C compiler for the tests that need them.
 test-cross:

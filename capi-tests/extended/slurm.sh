@@ -35,6 +35,6 @@ test_a_warm_that_fails_is_logged_and_drains_no_node() {
     sed -i 's|^SUFFIX=|&-nonesuch|; s|^LOGGER=.*|LOGGER=/run/logger|' /etc/slurm/prolog.d/50-rdmaresolve
     start_slurm
     same "$(srun echo ran)" ran
-    logged logger 'warm did not resolve every host'
+    logged logger 'warm did not resolve every host.*node0-nonesuch'
     eventually is_idle
 }

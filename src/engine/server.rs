@@ -528,6 +528,30 @@ mod tests {
     }
 
     #[test]
+    fn a_recheck_that_nobody_awaits_lets_peers_answer_arp_first() {
+        let mut rig = Rig::new();
+        let found = MapAddress { ip: crate::arp::rig::ip(9), gid: gid(9), queue_pair: 2 };
+        rig.server.rechecks.push_back(served_key(9));
+        rig.server.arp.solicit(crate::arp::rig::neighbour(9), Some(found), rig.now);
+        assert_eq!(rig.server.next_recheck_at(), Moment::NEVER);
+        rig.server.learn_neighbour(&rig.host.evidence(), 1, found);
+        assert!(rig.server.next_recheck_at() <= rig.now);
+    }
+
+    #[test]
+    fn no_connection_waits_for_an_sa_that_is_slow_to_answer_the_upkeep() {
+        let mut rig = Rig::new();
+        rig.client.submit(SaRequest::ClassPortInfo, None);
+        rig.requests_sent();
+        let may_ask_first = [49, 1].map(|ms| {
+            rig.now = rig.now + ms * MS;
+            rig.server.step(&rig.host.evidence(), &mut rig.client, rig.now, rig.now);
+            rig.server.may_ask_first(&rig.host.evidence(), rig.now)
+        });
+        assert_eq!(may_ask_first, [true, false]);
+    }
+
+    #[test]
     fn a_hurry_has_a_lost_query_sent_again_sooner() {
         let mut rig = Rig::new();
         rig.ask(20);

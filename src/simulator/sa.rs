@@ -94,6 +94,10 @@ impl SaModel {
         (self.traits, self.tries) = (traits, BTreeMap::new());
     }
 
+    pub(crate) fn stall(&mut self, span: Duration, now: Moment) {
+        self.free_at = self.free_at.max(now) + span;
+    }
+
     /// The nth query for a pair of ports has the same fate whoever sends it, so that contenders meet the same luck.
     fn loses(&mut self, source: Gid, destination: Gid) -> bool {
         let pair = [source.guid(), destination.guid()];

@@ -32,6 +32,8 @@ pub enum Incident {
     MovePeer(usize),
     PeerIsUp(usize, bool),
     SaIsUp(bool),
+    /// The SA does nothing for so long, and loses nothing.
+    SaStalls(Duration),
 }
 
 /// Who steps an engine.

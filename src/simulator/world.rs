@@ -206,6 +206,7 @@ impl World {
             }
             Incident::PeerIsUp(peer, is_up) => self.fabric.nodes[peer].is_up = is_up,
             Incident::SaIsUp(is_up) => self.sa.is_up = is_up,
+            Incident::SaStalls(span) => self.sa.stall(span, self.timeline.now),
         }
     }
 

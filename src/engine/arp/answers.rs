@@ -55,7 +55,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let are_paths_slow =
             paths.is_some_and(|paths| paths.heard_at > turn.began && paths.recent > pause::bearable(least));
         if !may_have_been_resent || are_paths_slow {
+            self.prepare_stall_check(window, now);
             take_sample(evidence, window, Sample { took, in_flight: turn.in_flight, is_test: false }, now);
+            self.check_for_stall(window, link, None, now);
         } else if !self.in_doubt.contains(&link) {
             self.in_doubt.push(link);
         }

@@ -12,6 +12,7 @@
 //! | `answers` | What a neighbour's answer, or its silence, says of the SA |
 //! | `sa_test` | When the SA is asked something, to tell a dead peer from a slow SA |
 //! | `pause` | How long to wait between turns, where even one at a time is too many |
+//! | `stall` | Whether a long pause is for a crowd, or for an SA that only stalled |
 //! | `release` | When a request that got no answer goes to the kernel, and with which timeout |
 //! | `stepping` | When the engine next needs to run |
 //!
@@ -22,8 +23,9 @@ mod interface;
 mod pause;
 mod release;
 #[cfg(test)]
-mod rig;
+pub(crate) mod rig;
 mod sa_test;
+mod stall;
 mod state;
 mod stepping;
 mod turns;

@@ -14,7 +14,7 @@ use crate::window::{PROMPT_REPLY, Window};
 
 pub(super) const IPOIB_RESEND: Duration = Duration::from_millis(100);
 /// Pauses begin at this delay, which is safely less.
-const BEARABLE_DELAY: Duration = Duration::from_millis(70);
+pub(super) const BEARABLE_DELAY: Duration = Duration::from_millis(70);
 /// They then keep it to this, since hosts that are in a pause hear of a longer queue only late.
 const TARGET_DELAY: Duration = Duration::from_millis(45);
 /// An empty queue shortens a pause by the share that it is of this. So a long pause soon ends, and a crowd comes up
@@ -73,6 +73,8 @@ pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
         let fitting = (in_flight as u128 * bearable.as_nanos() / took.as_nanos().max(1)) as usize;
         timing.slow_in_a_row = if fitting == 0 { timing.slow_in_a_row + 1 } else { 0 };
         timing.pause = SaTiming::LONGEST_PAUSE.min(match fitting {
+            // Turns go one at a time in a pause, so this one began before it, and says nothing of its effect.
+            _ if was_pausing && in_flight > 1 && !is_test => timing.pause,
             _ if was_pausing => adjusted(timing.pause, took, TARGET_DELAY.max(somewhat_over(timing.least))),
             // A test follows a sudden delay, as when a job starts everywhere. It has then waited for one query
             // of each host's, and each neighbour is to cost two.
@@ -129,6 +131,14 @@ mod tests {
     #[test]
     fn a_slight_queue_brings_a_short_one_which_soon_ends() {
         assert_eq!(pauses(&Rig::new(), [20, 90, 5, 5]), [0, 10, 4, 0]);
+    }
+
+    #[test]
+    fn late_answers_to_turns_from_before_it_do_not_lengthen_it() {
+        let rig = Rig::new();
+        assert_eq!(pauses(&rig, [20, 230]), [0, 80]);
+        on_sample(rig.window(), Sample { took: 230 * MS, in_flight: 70, is_test: false }, START);
+        assert_eq!(rig.timing().pause, 80 * MS);
     }
 
     #[test]

@@ -24,9 +24,11 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         match outcome {
             Outcome::Left => test.left_at = now,
             Outcome::Path(..) | Outcome::NoPath => {
-                let SaTest { port, began, left_at, window: size, .. } = *test;
+                let SaTest { link, began, left_at, window: size, .. } = *test;
+                let port = link.port;
                 let (window, took) = (evidence.arp_window(port, now), self.time_since(left_at, now));
                 let in_flight = window.traffic.queries().in_flight();
+                self.prepare_stall_check(window, now);
                 take_sample(evidence, window, Sample { took, in_flight: size, is_test: true }, now);
                 // While the SA takes longer than IPoIB waits, no peer can answer. If it always has, that is as bad as silence.
                 let (least, longest) = (window.traffic.timing(now).least, IPOIB_TIMEOUT.longest_silence(window.tick));
@@ -34,7 +36,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                     window.on_reply(if took < longest { began } else { Moment::PAST }, in_flight != 0, now);
                 }
                 self.in_doubt.retain(|link| link.port != port);
-                self.cancel_tests(evidence, |test| test.port == port, now);
+                self.cancel_tests(evidence, |test| test.link.port == port, now);
+                self.check_for_stall(window, link, Some((began, took)), now);
             }
             Outcome::Confirmed | Outcome::Lost | Outcome::Abandoned | Outcome::NotSent(_) => {}
         }
@@ -63,8 +66,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         }
         // A test that nothing calls for any more is kept for a while, since its reply says how busy the SA is.
         let is_stale = |test: &SaTest| {
-            let longest = evidence.arp_window(test.port, now).traffic.timing(now).recent * 4 + IPOIB_TIMEOUT.0 / 4;
-            links.iter().all(|link| link.port != test.port) && now.since(test.began) > longest
+            let longest = evidence.arp_window(test.link.port, now).traffic.timing(now).recent * 4 + IPOIB_TIMEOUT.0 / 4;
+            links.iter().all(|link| link.port != test.link.port) && now.since(test.began) > longest
         };
         self.cancel_tests(evidence, is_stale, now);
         links.into_iter().fold(next, |next, link| next.min(self.test_sa(evidence, link, now)))
@@ -84,7 +87,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// Sends a test if it is time for one. Returns when the next would be due.
     fn test_sa(&mut self, evidence: &Evidence, link: Link, now: Moment) -> Moment {
         let window = evidence.arp_window(link.port, now);
-        let (slots, ours) = (window.traffic.probes(), self.tests.iter().filter(|test| test.port == link.port));
+        let (slots, ours) = (window.traffic.probes(), self.tests.iter().filter(|test| test.link.port == link.port));
         let (tries, last) = (ours.clone().count(), ours.clone().map(|test| test.began).max());
         let due_at = last.map_or(now, |last| last + self.test_interval(window, tries, now));
         // Another process's test will do for us too.
@@ -93,7 +96,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         }
         // If the SA is merely slow, the oldest will be answered first.
         if tries >= Timeout::TRIES as usize {
-            self.cancel_tests(evidence, |test| test.port == link.port && Some(test.began) == last, now);
+            self.cancel_tests(evidence, |test| test.link.port == link.port && Some(test.began) == last, now);
         }
         self.count += 1;
         let question = hash(&[self.process, self.count]);
@@ -102,7 +105,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             window.on_send(now);
             self.tests.push(SaTest {
                 id,
-                port,
+                link,
                 began: now,
                 left_at: now,
                 lease: Some(lease),
@@ -127,7 +130,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     pub(super) fn cancel_tests(&mut self, evidence: &Evidence, is_unwanted: impl Fn(&SaTest) -> bool, now: Moment) {
         for test in self.tests.extract_if(.., |test| is_unwanted(test)) {
             if let Some(lease) = test.lease {
-                evidence.arp_window(test.port, now).traffic.probes().release(lease);
+                evidence.arp_window(test.link.port, now).traffic.probes().release(lease);
             }
             self.actions.push_back(ArpAction::Cancel(test.id));
         }

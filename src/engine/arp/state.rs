@@ -7,6 +7,7 @@ use tables::{Lease, hash};
 use wire::{Gid, Moment};
 
 use super::interface::{ArpAction, ArpRequest, Link, Neighbour};
+use super::stall::StallCheck;
 use crate::judge::Evidence;
 use crate::routes::TransactionId;
 use crate::timeout::Timeout;
@@ -41,7 +42,7 @@ pub(super) struct Turn {
 
 pub(super) struct SaTest {
     pub id: TransactionId,
-    pub port: Gid,
+    pub link: Link,
     pub began: Moment,
     pub left_at: Moment,
     pub lease: Option<Lease>,
@@ -59,7 +60,7 @@ pub struct ArpEngine<W, H> {
     pub(super) queues: BTreeMap<Gid, BTreeMap<u64, NeighbourId>>,
     pub(super) turns: BTreeMap<NeighbourId, Turn>,
     pub(super) tests: Vec<SaTest>,
-    /// Links on which an answer was late, and only the SA can say why.
+    /// Links on which an answer was late, and only the SA can say why. Each gets a test.
     pub(super) in_doubt: Vec<Link>,
     pub(super) actions: VecDeque<ArpAction<W, H>>,
     /// Numbers places and tests.
@@ -73,6 +74,7 @@ pub struct ArpEngine<W, H> {
     pub(super) next_review: Moment,
     /// When a request of ours was last released.
     pub(super) progressed_at: Moment,
+    pub(super) stall_check: StallCheck,
 }
 
 impl Evidence<'_> {
@@ -99,6 +101,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             next_step: Moment::NEVER,
             next_review: Moment::NEVER,
             progressed_at: Moment::PAST,
+            stall_check: StallCheck::default(),
         }
     }
 

@@ -41,7 +41,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// Renews those of our tests, and takes over from processes that were killed or stopped.
     fn keep_leases(&mut self, evidence: &Evidence, now: Moment) {
         for test in &mut self.tests {
-            let slots = evidence.arp_window(test.port, now).traffic.probes();
+            let slots = evidence.arp_window(test.link.port, now).traffic.probes();
             test.lease = test.lease.and_then(|lease| slots.renew(lease, now));
         }
         let mut ports: Vec<_> =

@@ -77,10 +77,6 @@ impl Ids<'_> {
 
     /// Reports the replies that the kernel has for ids, whose program may not fetch the events for a long time.
     pub fn collect_replies(&mut self) {
-        // While the program is fetching them, it is the quicker to tell us.
-        if std::mem::take(&mut self.waiting.has_fetched) {
-            return;
-        }
         // Some kernels show a path while they are still copying it.
         let settled = |id: &WaitingId| {
             let id = id.checked()?;

@@ -54,8 +54,6 @@ pub struct WaitingIds {
     pub(super) asking: BTreeMap<TransactionId, u32>,
     pub(super) turned_away: Vec<u32>,
     last_held: u32,
-    /// Whether the program has fetched a reply since the helper last looked for any.
-    pub(super) has_fetched: bool,
     /// The twins' events that have been fetched and not acknowledged, each with its id, by their addresses.
     pub(super) unacknowledged: BTreeMap<usize, usize>,
 }

@@ -199,6 +199,26 @@ fn and_on_ten_thousand_hosts_at_once_within_half_again_the_sas_limit() {
 }
 
 #[test]
+fn a_moments_stall_of_the_sa_does_not_slow_the_rest_of_a_cold_job() {
+    for (rate, stall, allowed) in [(50.0, 130 * MS, 11 * SECOND), (700.0, 200 * MS, 1500 * MS)] {
+        for at in [0, 10, 30, 50, 300].map(|ms| ms * MS) {
+            let mut world = world(Contender::Library, SaTraits::at_rate(rate));
+            world.after(at, Incident::SaStalls(stall));
+            let report = Job { is_cold: true, ..Job::LAB }.run(&mut world);
+            assert!(report.resolved == 1600 && report.took <= allowed, "{rate} a second, at {at:?}: {report:?}");
+        }
+    }
+}
+
+#[test]
+fn nor_do_losses_that_fill_a_kernels_sixteen_places() {
+    for rate in [700.0, 50_000.0] {
+        let found = Cell { loss_percent: 19, rate, kernel: KernelKind::Capped, is_cold: true, ..Cell::IDLE }.compare();
+        assert!(found.badness() <= 1.0, "{found:?}");
+    }
+}
+
+#[test]
 fn forty_thousand_hosts_boot_and_start_from_a_map_within_five_seconds() {
     let report = Start::FromMap.in_crowd(40_000, Job { hosts: 8, is_cold: true, ..Job::LAB });
     assert!(report.resolved == 8 * 1600 && report.took <= 5 * SECOND, "{report:?}");
