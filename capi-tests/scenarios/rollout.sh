@@ -49,7 +49,9 @@ test_the_unit_through_an_upgrade_and_a_removal() {
 
     # The timer's unit makes a map, and the service has the rights to use it. Once killed, it leaves nothing changed.
     sa idle
-    printf '%s\n' 'HOSTS=node[0-15]' MAP=/run/fabric.map >/etc/rdma/rdmaresolve-map.env
+    printf '%s\n' 'HOSTS=node[0-15]' MAP=/run/unmounted/fabric.map >/etc/rdma/rdmaresolve-map.env
+    exits 1 beside_systemd systemctl start rdmaresolve-map
+    printf '%s\n' 'HOSTS=node[0-15] nonesuch' MAP=/run/fabric.map >/etc/rdma/rdmaresolve-map.env
     beside_systemd systemctl start rdmaresolve-map
     echo 'map /run/fabric.map' >/etc/rdma/rdmaresolve.conf
     beside_systemd systemctl reload rdmaresolve
