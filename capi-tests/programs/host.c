@@ -131,12 +131,23 @@ static void only_looks_up(void)
 		EVENTUALLY(threads() == 1);
 		CHECK(open_descriptors() == descriptors && !maps("/dev/"));
 	}
+	((void (*)(void))dlsym(RTLD_DEFAULT, "rdmaresolve_flush"))();
+	CHECK(open_descriptors() == descriptors && !maps("/dev/"));
+	expect_route_to(5);
+	CHECK(!unshare(CLONE_NEWUSER) && open_descriptors() == descriptors && !maps("/dev/"));
 }
 
 /* For a limit of one verbs context, which we have taken by then. */
 static void looks_up_first(void)
 {
+	pid_t child;
+
 	expect_route_to(5);
+	/* It must not keep the context alive. */
+	CHECK((child = fork()) >= 0);
+	if (!child)
+		_exit(raise(SIGSTOP));
+	CHECK(waitpid(child, NULL, WUNTRACED) == child);
 	if (getenv("BY_RSOCKET")) {
 		struct sockaddr_storage server = node_address(1, 1);
 
@@ -145,6 +156,7 @@ static void looks_up_first(void)
 		CHECK(rdma_get_devices(NULL)[0]);
 	}
 	expect_route_to(6);
+	CHECK(!kill(child, SIGKILL));
 }
 
 static void no_descriptors_left(void)

@@ -4,14 +4,15 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use super::stock::{stock, stock_or_fail};
+use super::stock::{IS_STARTING_UP, stock, stock_or_fail};
 use super::{RESOLVER, guarded, resolver, set_errno};
 
-/// False if every call is to pass through.
+/// False if this call is to pass through.
 #[inline(always)]
 pub fn make_way() -> bool {
     RESOLVER.get().is_some_and(|resolver| resolver.lookups().shares_devices())
-        || guarded(|| resolver().map(|resolver| resolver.lookups().share_devices())).is_some()
+        || guarded(|| resolver().filter(|_| !IS_STARTING_UP.get()).map(|resolver| resolver.lookups().share_devices()))
+            .is_some()
 }
 
 /// # Safety

@@ -1,5 +1,6 @@
 //! The real librdmacm.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::num::NonZero;
 use std::os::fd::{AsRawFd, RawFd};
@@ -91,6 +92,11 @@ pub fn lend_context(port: &Port) -> Option<RawFd> {
     })
 }
 
+thread_local! {
+    /// Set while we have librdmacm start up. It then makes an id to test the kernel, which is not the application's.
+    pub static IS_STARTING_UP: Cell<bool> = const { Cell::new(false) };
+}
+
 impl Stock {
     /// Whether librdmacm has found a device. Once it has, it never fails on that account again.
     pub fn is_ready(&self) -> bool {
@@ -98,13 +104,15 @@ impl Stock {
         if !READY.load(Relaxed) {
             // A passive request with no address does nothing but initialise the library.
             let (hints, mut list) = (AddrInfo { flags: flag::PASSIVE, ..AddrInfo::EMPTY }, ptr::null_mut());
-            // SAFETY: the arguments are valid, and the list is ours to free.
-            unsafe {
-                if (self.rdma_getaddrinfo)(ptr::null(), ptr::null(), &hints, &mut list) != 0 {
-                    return false;
-                }
-                super::list::free(list);
+            IS_STARTING_UP.set(true);
+            // SAFETY: the arguments are valid.
+            let result = unsafe { (self.rdma_getaddrinfo)(ptr::null(), ptr::null(), &hints, &mut list) };
+            IS_STARTING_UP.set(false);
+            if result != 0 {
+                return false;
             }
+            // SAFETY: the list is ours to free.
+            unsafe { super::list::free(list) };
             READY.store(true, Relaxed);
         }
         true

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::sys::descriptor::Descriptor;
-use crate::sys::fork;
+use crate::sys::fork::{self, ClosedInChild};
 use crate::sys::library::{Library, functions};
 
 /// Where `struct ibv_port_attr` keeps its flags.
@@ -86,8 +86,14 @@ impl Context {
 /// One device's stream of events.
 pub struct PortEvents {
     events: Descriptor,
-    /// It keeps a context of our own alive in the kernel. `None` for a second stream of librdmacm's.
-    context: Option<Descriptor>,
+    /// `None` for a second stream of librdmacm's.
+    context: Option<OwnContext>,
+}
+
+/// Keeps a context of our own alive in the kernel. A child's copy would do so too, and use up a job's limit.
+struct OwnContext {
+    _command: Descriptor,
+    _not_inherited: [ClosedInChild; 2],
 }
 
 /// `struct ib_uverbs_ioctl_hdr` with one attribute.
@@ -135,11 +141,13 @@ impl PortEvents {
         with_context(name, |_, context| {
             // SAFETY: the context is open.
             let Context { command_fd, event_fd, .. } = *unsafe { context.as_ref() };
-            Self::new(Descriptor::copy_of(event_fd)?, Some(Descriptor::copy_of(command_fd)?))
+            let (events, command) = (Descriptor::copy_of(event_fd)?, Descriptor::copy_of(command_fd)?);
+            let not_inherited = [&events, &command].map(ClosedInChild::new);
+            Self::new(events, Some(OwnContext { _command: command, _not_inherited: not_inherited }))
         })
     }
 
-    fn new(events: Descriptor, context: Option<Descriptor>) -> io::Result<Self> {
+    fn new(events: Descriptor, context: Option<OwnContext>) -> io::Result<Self> {
         fcntl_setfl(events.get()?, OFlags::NONBLOCK)?;
         Ok(Self { events, context })
     }

@@ -13,7 +13,7 @@ use engine::Need;
 use engine::addresses::AddressEngine;
 use wire::{Moment, Target};
 
-use crate::helper::Background;
+use crate::helper::{Background, Work};
 use crate::lookups::{Failure, Progress};
 use crate::watch::WantedDevice;
 
@@ -153,27 +153,39 @@ impl LookupCalls {
 
     /// Call before librdmacm may open a device. A job's limit may allow only one context, so we listen on its from now on.
     pub fn share_devices(self) {
-        /// The thread that is opening a device may need the loader's lock, which a constructor that calls us holds.
-        const LONGEST_WAIT: Duration = Duration::from_secs(1);
-        let mut work = self.background.wait_while(clock::now() + LONGEST_WAIT, |state| state.is_opening_devices());
+        let mut work = self.lock_between_openings();
+        let subnets = || Port::with_sa().map(|port| port.subnet()).collect::<Vec<_>>();
+        let before = work.watch().devices.has_own_contexts().then(subnets);
         work.watch().share_devices(self.background.caches);
         self.background.note_devices_shared();
         drop(work);
         self.open_devices();
+        // Nobody heard the ports' events between the closing of one context and the opening of the next.
+        if before.is_some_and(|before| before != subnets() || self.background.lock().watch().devices.any_failed()) {
+            self.background.caches.freshness.note_port_change();
+        }
+    }
+
+    /// Opening a device is slow, and one thread's opening serves all.
+    fn lock_between_openings(self) -> Work {
+        /// The thread that is opening a device may need the loader's lock, which a constructor that calls us holds.
+        const LONGEST_WAIT: Duration = Duration::from_secs(1);
+        self.background.wait_while(clock::now() + LONGEST_WAIT, |state| state.is_opening_devices())
     }
 
     /// Call without the lock.
     fn open_devices(self) {
-        let wanted = self.background.lock().watch().devices.begin_opening();
-        for WantedDevice { port, may_borrow, prefers_own } in wanted {
+        let wanted = self.lock_between_openings().watch().devices.begin_opening();
+        for device in &wanted {
+            let WantedDevice { port, may_borrow, prefers_own } = device;
             let own = || PortEvents::open(&port.device);
-            let borrowed = || PortEvents::beside(may_borrow.then(|| (self.lend_context)(&port))??).ok();
+            let borrowed = || PortEvents::beside(may_borrow.then(|| (self.lend_context)(port))??).ok();
             let opened = match prefers_own {
                 true => own().or_else(|error| borrowed().ok_or(error)),
                 false => borrowed().map_or_else(own, Ok),
             };
             let mut work = self.background.lock();
-            work.watch().devices.end_opening(&port, opened);
+            work.watch().devices.end_opening(device, opened);
             work.wake_helper();
             self.background.notify_waiters();
         }

@@ -68,8 +68,10 @@ impl Resolver {
 
     /// Drops all that this process and its user's table hold.
     pub fn flush(&'static self) {
-        self.background().lock().attach_tables();
+        let mut work = self.background().lock();
+        work.attach_tables();
         self.caches.note_port_change();
+        work.let_go_of_fabric();
     }
 
     pub fn addresses_changed(&self) {

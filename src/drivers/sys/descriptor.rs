@@ -62,14 +62,30 @@ impl Descriptor {
 
     /// The descriptor, or `EBADF` if its number no longer stands for our file.
     pub fn get(&self) -> io::Result<BorrowedFd<'_>> {
-        // SAFETY: F_GETSIG takes no argument and touches no memory.
-        let tag = unsafe { libc::syscall(libc::SYS_fcntl, self.fd, F_GETSIG) };
-        if tag == self.tag && FileId::of(self.fd)? == self.file { borrow(self.fd) } else { Err(Errno::BADF.into()) }
+        if tag_of(self.fd) == self.tag && FileId::of(self.fd)? == self.file {
+            borrow(self.fd)
+        } else {
+            Err(Errno::BADF.into())
+        }
     }
 
     /// For the further steps of an exchange that began with [`Descriptor::get`].
     pub fn just_checked(&self) -> io::Result<BorrowedFd<'_>> {
         borrow(self.fd)
+    }
+
+    /// Its number and tag in one word, which is never zero.
+    pub(super) fn token(&self) -> u64 {
+        (self.fd as u64) << 8 | self.tag as u64
+    }
+
+    /// For a forked child, which never uses or drops its parent's descriptors. It is async-signal-safe.
+    pub(super) fn close_inherited(token: u64) {
+        let (fd, tag) = ((token >> 8) as RawFd, (token & 0xff) as libc::c_long);
+        if tag_of(fd) == tag {
+            // SAFETY: the number still stands for our file, and nothing in this process uses it.
+            drop(unsafe { OwnedFd::from_raw_fd(fd) });
+        }
     }
 
     /// The bare number, unchecked: good for [`wait`] only.
@@ -85,6 +101,11 @@ impl Drop for Descriptor {
             drop(unsafe { OwnedFd::from_raw_fd(self.fd) });
         }
     }
+}
+
+fn tag_of(fd: RawFd) -> libc::c_long {
+    // SAFETY: F_GETSIG takes no argument and touches no memory.
+    unsafe { libc::syscall(libc::SYS_fcntl, fd, F_GETSIG) }
 }
 
 /// A new descriptor has the lowest free number. One near the limit must be left for librdmacm and the host.

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use once_cell::race::OnceRef;
 
+use super::descriptor::Descriptor;
 use super::region::Region;
 use crate::clock;
 
@@ -69,6 +70,25 @@ pub fn with_execvp(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(())) }
 }
 
+/// The tokens of the descriptors that a child is to close. Zero marks a free place.
+static NOT_FOR_CHILDREN: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
+
+/// While it lives, a forked child closes the descriptor at once. Make it inside [`excluded`].
+pub struct ClosedInChild(Option<&'static AtomicU64>);
+
+impl ClosedInChild {
+    pub fn new(descriptor: &Descriptor) -> Self {
+        let token = descriptor.token();
+        Self(NOT_FOR_CHILDREN.iter().find(|place| place.compare_exchange(0, token, Relaxed, Relaxed).is_ok()))
+    }
+}
+
+impl Drop for ClosedInChild {
+    fn drop(&mut self) {
+        self.0.inspect(|place| place.store(0, Relaxed));
+    }
+}
+
 static GATE: AtomicBool = AtomicBool::new(false);
 
 /// Runs `call` while no thread forks. For the rare calls into libibverbs and the dynamic loader,
@@ -84,7 +104,7 @@ pub fn excluded<T>(call: impl FnOnce() -> T) -> T {
 
     if !REGISTERED.swap(true, AcqRel) {
         // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
-        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
+        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(enter_child)) };
     }
     close_gate();
     let _reopen = Reopen;
@@ -98,6 +118,12 @@ extern "C" fn close_gate() {
     while GATE.swap(true, Acquire) && clock::now() < deadline {
         super::thread::nap(Duration::from_micros(100));
     }
+}
+
+extern "C" fn enter_child() {
+    let tokens = NOT_FOR_CHILDREN.iter().map(|place| place.swap(0, Relaxed));
+    tokens.filter(|&token| token != 0).for_each(Descriptor::close_inherited);
+    open_gate();
 }
 
 extern "C" fn open_gate() {

@@ -45,6 +45,7 @@ impl Background {
         let mut work = self.have_addresses_released();
         let (_wakeup, thread) = (work.relieve_helper(), work.state.duty.take_thread());
         work.state.watch.network.stop(self.caches);
+        work.let_go_of_fabric();
         drop(work);
         if let Some(thread) = thread {
             thread.join();

@@ -9,4 +9,4 @@ mod lifecycle;
 mod rounds;
 mod work;
 
-pub use work::{Background, Helper};
+pub use work::{Background, Helper, Work};

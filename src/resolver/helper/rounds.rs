@@ -55,9 +55,7 @@ impl Rounds {
         }
         if is_tick && !self.tick(work, began) {
             work.relieve_helper();
-            if !work.background.shares_devices() {
-                work.let_go_of_fabric();
-            }
+            work.let_go_of_fabric();
             return None;
         }
         if !work.state.is_idle()

@@ -264,12 +264,14 @@ impl Work {
         self.state.duty.wake_by(due_at);
     }
 
-    /// For an idle process that has only looked addresses up. With stock it would hold nothing of the fabric, and
-    /// could be checkpointed.
-    pub(super) fn let_go_of_fabric(&mut self) {
-        let caches = self.background.caches;
-        self.state.watch.stop(caches);
-        caches.detach_tables(&mut self.state.files);
+    /// Does nothing unless the process is idle and has only looked addresses up. With stock such a one would hold
+    /// nothing of the fabric, and could be checkpointed.
+    pub fn let_go_of_fabric(&mut self) {
+        if !self.background.shares_devices() && !self.state.has_helper() {
+            let caches = self.background.caches;
+            self.state.watch.stop(caches);
+            caches.detach_tables(&mut self.state.files);
+        }
     }
 
     /// Settles whatever depended on the thread. Returns what `Duty::relieve` does.

@@ -88,13 +88,24 @@ impl Devices {
         self.wanted.iter().map(wanted).collect()
     }
 
-    pub fn end_opening(&mut self, port: &Port, opened: io::Result<PortEvents>) {
+    pub fn end_opening(&mut self, wanted: &WantedDevice, opened: io::Result<PortEvents>) {
         self.opening = self.opening.saturating_sub(1);
-        self.add(port, opened);
+        // One that has missed the hand-over would be kept for ever. Its device stays wanted.
+        if !(wanted.prefers_own && self.is_shared && opened.as_ref().is_ok_and(PortEvents::has_own_context)) {
+            self.add(&wanted.port, opened);
+        }
     }
 
     pub fn is_opening(&self) -> bool {
         self.opening != 0
+    }
+
+    pub fn has_own_contexts(&self) -> bool {
+        self.open.iter().any(|(_, events)| events.has_own_context())
+    }
+
+    pub fn any_failed(&self) -> bool {
+        self.attempts.values().any(|attempt| matches!(attempt, Attempt::FailedAt(_)))
     }
 
     /// From now on, librdmacm's contexts are used. Ours are closed, and their devices are wanted again.
