@@ -21,7 +21,7 @@ pub unsafe extern "C-unwind" fn rdma_resolve_route(id: *mut CmId, timeout_ms: c_
     let stock = stock_or_fail!();
     // SAFETY: the caller's promise.
     unsafe {
-        match start_route(stock, id, timeout_ms, false) {
+        match start_route::<false>(stock, id, timeout_ms) {
             None => (stock.rdma_resolve_route)(id, timeout_ms),
             Some(Ok(state)) if state.is(IdState::SYNCHRONOUS) => complete(stock, id),
             Some(Ok(_)) => 0,
@@ -32,12 +32,13 @@ pub unsafe extern "C-unwind" fn rdma_resolve_route(id: *mut CmId, timeout_ms: c_
 
 /// `Ok` if the id will get one route event, and `None` if it is not ours. Its state is from before that,
 /// since another thread may destroy an asynchronous id once the event is queued.
+///
+/// Each caller has its own copy, by the constant. A shared one would keep the hit out of line.
 #[inline(always)]
-unsafe fn start_route(
+unsafe fn start_route<const IS_PROMISED: bool>(
     stock: &Stock,
     id: *const CmId,
     timeout_ms: c_int,
-    is_promised: bool,
 ) -> Option<Result<IdState, c_int>> {
     let timeout = Timeout(Duration::from_millis(u64::try_from(timeout_ms).ok().filter(|&ms| ms > 0)?));
     // SAFETY: the caller's promise. A miss reads the id again, which spares the hit a copy.
@@ -47,7 +48,7 @@ unsafe fn start_route(
             Cached::Injected(result) => error_number(result),
             Cached::NotOurs => return None,
             Cached::Miss => guarded(|| {
-                resolver()?.routes().resolve(&connection(stock, id)?, timeout, is_promised).map(error_number)
+                resolver()?.routes().resolve(&connection(stock, id)?, timeout, IS_PROMISED).map(error_number)
             })?,
         };
         Some(if errno == 0 { Ok(state) } else { Err(errno) })
@@ -138,7 +139,7 @@ unsafe fn offer_path(stock: &Stock, id: *const CmId, path: &[u8]) -> Option<c_in
         }
         id.as_ref()?;
         // It may be old, or for another ToS. Either way exactly one route event follows.
-        Some(match start_route(stock, id, DEFAULT_TIMEOUT_MS, true) {
+        Some(match start_route::<true>(stock, id, DEFAULT_TIMEOUT_MS) {
             Some(started) => started.err().unwrap_or(0),
             None => {
                 (*id).note.set(IdState::PROMISED, true);

@@ -117,8 +117,12 @@ impl Entry {
             if has(Packed::OWN_GIDS) { transmute!(read(&gids_key(slot))?) } else { [key.ends.dgid, key.ends.sgid] };
         let service = if has(Packed::ECHOES_SERVICE) { slot[1].to_ne_bytes() } else { [0; 8] };
         let record = transmute!(RecordParts { service, gids, middle: packed.middle, reserved: [0; 6] });
-        let lifetime =
-            *[Lifetime::Ttl, Lifetime::ServiceTtl, Lifetime::WhileSamplesAgree].get(usize::from(packed.lifetime))?;
+        let lifetime = match packed.lifetime {
+            0 => Lifetime::Ttl,
+            1 => Lifetime::ServiceTtl,
+            2 => Lifetime::WhileSamplesAgree,
+            _ => return None,
+        };
         let record = if has(Packed::REFUSED) { None } else { Some(CheckedPath::new(record, key).ok()?) };
         let origin = if has(Packed::SECONDHAND) { Origin::Secondhand } else { Origin::Sa };
         let entry = Self { record, asked_at: packed.asked_at, lifetime, origin };

@@ -152,7 +152,12 @@ impl PathTable {
 
     #[inline(always)]
     pub fn get(&self, key: &PathKey) -> Option<Entry> {
-        Entry::unpack(key, slot_key(key), |slot| self.slots.get(slot))
+        Entry::unpack(
+            key,
+            slot_key(key),
+            #[inline(always)]
+            |slot| self.slots.get(slot),
+        )
     }
 
     pub fn put(&self, key: &PathKey, entry: Entry) {

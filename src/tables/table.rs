@@ -120,8 +120,15 @@ impl<'a, const KEY: usize, const VALUE: usize> Table<'a, KEY, VALUE> {
 
     #[inline(always)]
     pub fn get(&self, key: &[u64]) -> Option<[u64; VALUE]> {
-        let copy = |reading: Reading| Some(reading.words(0)).filter(|_| reading.is_intact());
-        (0..ATTEMPTS).map_while(|_| self.read(key, &[])).find_map(copy)
+        // A plain loop, since the compiler would put an iterator's out of line in the hit.
+        for _ in 0..ATTEMPTS {
+            let reading = self.read(key, &[])?;
+            let value = reading.words(0);
+            if reading.is_intact() {
+                return Some(value);
+            }
+        }
+        None
     }
 
     /// Finds a value to copy from. The key is in two parts, so that the first can have a fixed size,

@@ -46,7 +46,11 @@ impl PathRecord {
     }
 
     pub fn mtu_bytes(&self) -> Option<u32> {
-        [256, 512, 1024, 2048, 4096, 8192, 10240].get(usize::from(self.mtu & Self::CODE).checked_sub(1)?).copied()
+        match self.mtu & Self::CODE {
+            code @ 1..=6 => Some(128 << code),
+            7 => Some(10_240),
+            _ => None,
+        }
     }
 
     pub fn rate_gbps(&self) -> Option<f64> {
