@@ -25,10 +25,15 @@ case_bursts_of_128() { contender rank 4 1000 2000 burst=128; }
 case_burst_of_1000() { contender rank 4 1000 2000 gap=0; }
 
 case_silent_beside_short_lives() {
+    local before
+    before=$(count)
     sa 'drop path'
+    # On a loaded host, none of the short lives might get as far as a query.
+    start first "${AS_USER[@]}" ${OURS:+"$OURS"} rank 9 1 2000
+    eventually asked_at_least $((before + 1))
+    kill -KILL $!
     # shellcheck disable=SC2016
     start churn "${AS_USER[@]}" ${OURS:+"$OURS"} sh -c 'for peer in $(seq 10 60); do timeout -s KILL 0.3 rank $peer 1 2000; done'
-    eventually asked_at_least $(($(count) + 1))
     contender rank 4 1 2000
 }
 

@@ -24,7 +24,8 @@ test_the_service_is_denied_only_its_table() { ends_with resolved=1000 service_ta
 test_a_route_goes_ahead_of_another_users_job() {
     reset_count
     ends_with resolved=1 service_route_behind_a_job
-    at_most "$(count)" 500
+    # Behind the job, it would have waited for 1,000.
+    at_most "$(count)" 900
 }
 
 test_rdma_client_connects_though_its_first_query_is_lost() {
