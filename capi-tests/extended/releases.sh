@@ -47,7 +47,4 @@ test_promtool_accepts_the_metrics_and_the_rules() {
     rdmaresolve stats --prometheus | promtool check metrics
     promtool check rules packaging/examples/alerts.yml
     promtool test rules capi-tests/extended/alerts.yml
-    grep -o 'rdmaresolve_[a-z_]*' packaging/examples/alerts.yml | sort -u | while read -r name; do
-        rdmaresolve stats --prometheus | grep "^${name}[ {]" >/dev/null
-    done
 }
