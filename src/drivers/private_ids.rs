@@ -39,6 +39,8 @@ pub struct PrivateIds {
     ids: BTreeMap<u32, (TransactionId, KernelId, Stage)>,
     /// Ids that lookups have just resolved an address on, each with the query that it would send.
     addressed: Vec<(PathQuery, KernelId)>,
+    /// Ids whose transactions have ended. Destroying one takes long enough that its answer should go first.
+    spent: Vec<KernelId>,
     outcomes: Vec<(TransactionId, Outcome)>,
 }
 
@@ -49,6 +51,7 @@ impl PrivateIds {
             std::mem::take(&mut self.ids).into_values().map(|(transaction, ..)| (transaction, Outcome::Abandoned)),
         );
         self.addressed.clear();
+        self.spent.clear();
         self.channel = None;
         self.channel = Channel::open().ok();
     }
@@ -78,13 +81,14 @@ impl PrivateIds {
     }
 
     /// Takes over an id whose address is resolved. If its query is asked for before
-    /// [`PrivateIds::destroy_addressed`], the kernel need not resolve that address again.
+    /// [`PrivateIds::destroy_unused`], the kernel need not resolve that address again.
     pub fn keep_addressed(&mut self, query: PathQuery, id: KernelId) {
         self.addressed.push((query, id));
     }
 
-    pub fn destroy_addressed(&mut self) {
-        self.addressed.drain(..).for_each(|(_, id)| id.destroy());
+    /// Call at the end of each round that began with [`PrivateIds::poll`].
+    pub fn destroy_unused(&mut self) {
+        self.addressed.drain(..).map(|(_, id)| id).chain(self.spent.drain(..)).for_each(KernelId::destroy);
     }
 
     pub fn ask(&mut self, transaction: TransactionId, ends: Endpoints, target: &Target) {
@@ -185,7 +189,7 @@ impl PrivateIds {
         self.outcomes.push((transaction, outcome));
         match next {
             Some(stage) => drop(self.ids.insert(id.handle, (transaction, id, stage))),
-            None => id.destroy(),
+            None => self.spent.push(id),
         }
     }
 }

@@ -63,6 +63,12 @@ impl ProbeTimer {
         left_at + usual_wait(timeout).max(4 * self.slowest.max(to_leave)).max(earned).min(LONGEST_WAIT)
     }
 
+    /// While the SA is prompt, asking it costs little. Then a probe that others have overtaken soon gives up its slot,
+    /// or a job's dead peers would fill them all.
+    pub fn overdue_beside_prompt_sa(&self, left_at: Moment) -> Moment {
+        if self.is_overtaken(left_at) { left_at + SHORTEST_WAIT.max(2 * self.slowest) } else { Moment::NEVER }
+    }
+
     pub fn are_probes_ignored(&self, now: Moment) -> bool {
         self.ignored_in_a_row >= MOST_IGNORED && now.since(self.last_sent) <= MEMORY
     }

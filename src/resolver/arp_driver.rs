@@ -80,6 +80,7 @@ impl ArpDriver {
         }
         if self.private_ids.needs_poll(ready) {
             let _ = self.private_ids.poll();
+            self.private_ids.destroy_unused();
         }
         self.report_tests(caches);
         self.engine.step(&evidence, polled_at, clock::now());

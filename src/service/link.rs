@@ -69,6 +69,7 @@ impl PortLink {
         self.act(shared);
         self.server.step(&shared.evidence(), &mut self.session.client, polled_at, clock::now());
         self.act(shared);
+        self.private_ids.destroy_unused();
         Ok(())
     }
 

@@ -101,6 +101,11 @@ impl Slots<'_> {
         self.stamps().filter(|&(_, stamp)| stamp != Stamp::FREE).count()
     }
 
+    /// Cheaper than counting them all.
+    pub fn has_more_than(self, in_flight: usize) -> bool {
+        self.stamps().filter(|&(_, stamp)| stamp != Stamp::FREE).nth(in_flight).is_some()
+    }
+
     /// Whether a running process holds any slot.
     pub fn is_in_use(self, now: Moment) -> bool {
         /// Longer than any holder goes without renewing.

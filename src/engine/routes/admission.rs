@@ -126,7 +126,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         let (id, timeout) = (id_of(&key), waiter.request.timeout);
         self.step_by(Moment::NEVER);
         self.shortest_held = if self.holds_any() { self.shortest_held.min(timeout) } else { timeout };
-        self.pending.get_or_add(key, how, timeout).waiters.insert(who, waiter);
+        self.pending.get_or_add(key, how, timeout).waiters.insert(who, Box::new(waiter));
         self.held.insert(who, id);
         self.times.last_request = now;
         evidence.window(key.ends.sgid, now).forget_if_idle(now);

@@ -5,10 +5,10 @@ use std::time::Duration;
 use tables::{Claim, PortTraffic, Slots};
 use wire::{Gid, Moment};
 
-use super::pending::{PathId, Queue, id_of};
+use super::pending::{Queue, id_of};
 use super::state::RouteEngine;
 use super::stepping::SLOW_POLL;
-use super::transactions::Purpose;
+use super::transactions::{Purpose, Transaction};
 use crate::judge::Evidence;
 
 /// A process renews its reservation each time that it polls, so this allows it to miss two polls.
@@ -37,6 +37,13 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                 blocked_port = Some(port);
             }
         }
+    }
+
+    /// While replies come quickly, a large window is refilled only when half of it is free, or at the next step.
+    /// Queries that leave one by one each wake the kernel's workers.
+    pub(super) fn awaits_more_room(&self, evidence: &Evidence, ended: &Transaction, now: Moment) -> bool {
+        let half = || evidence.window(ended.key.ends.sgid, now).size(now) / 2;
+        ended.purpose == Purpose::OwnQuery && self.is_batch() && self.transactions.len() > half()
     }
 
     /// False if the window was full before the queue's end.
@@ -84,12 +91,13 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     ) -> Attempt {
         while let Some(path) = self.pending.take_place(port, queue, untried, self.takes_newest) {
             let purpose = path.queues.probe.filter(|_| queue == Queue::Probe).map_or(Purpose::Query, Purpose::Probe);
-            let id = id_of(&path.key);
+            let (id, place) = (id_of(&path.key), path.arrival);
             match slots.claim(purpose.question(&path.key), size, now) {
-                Claim::AlreadyAsked => {}
+                Claim::AlreadyAsked => self.pending.note_asked(port, queue, place),
                 Claim::WindowFull => return Attempt::WindowFull,
                 Claim::Granted { lease, in_flight } => {
                     if self.send(evidence, &id, queue, (lease, in_flight), now) {
+                        self.pending.note_asked(port, queue, place);
                         self.takes_newest = !self.takes_newest;
                     } else {
                         slots.release(lease);
@@ -119,16 +127,12 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     fn send_test(&mut self, evidence: &Evidence, port: Gid, queue: Queue, now: Moment) {
         let (slots, all) = (evidence.own.traffic(port, now).queries(), PortTraffic::QUERY_SLOTS);
         if matches!(self.send_next(evidence, (port, queue), slots, all, &mut (0..u64::MAX), now), Attempt::NoneLeft)
-            && let Some(id) = self.oldest_in(port, queue)
+            && let Some(id) = self.pending.oldest_in(port, queue)
             && let Claim::Granted { lease, in_flight } = slots.claim(tables::hash(&[self.process ^ now.0]), all, now)
             && !self.send(evidence, &id, queue, (lease, in_flight), now)
         {
             slots.release(lease);
         }
-    }
-
-    fn oldest_in(&self, port: Gid, queue: Queue) -> Option<PathId> {
-        self.pending.take_place(port, queue, &mut (0..u64::MAX), false).map(|path| id_of(&path.key))
     }
 }
 

@@ -38,7 +38,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         let mut transactions = std::mem::take(&mut self.transactions);
         let (mut next, mut overdue_probes) = (Moment::NEVER, 0);
         // Of too many, the newest go. If the SA is merely slow, the oldest will be answered first.
-        transactions.sort_unstable_by_key(|transaction| std::cmp::Reverse(transaction.id));
+        transactions.make_contiguous().reverse();
         transactions.retain_mut(|transaction| {
             let fate = match transaction.purpose {
                 Purpose::Probe(path) => {
@@ -61,6 +61,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                 }
             }
         });
+        transactions.make_contiguous().reverse();
         self.transactions = transactions;
         next
     }
@@ -76,11 +77,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     ) -> Fate {
         let overdue_at = match probe.stage {
             Stage::Leaving => probe.began + probe_timer::LONGEST_WAIT,
-            Stage::Sent => self.probe_timer.overdue_at(
-                probe.left_at,
-                probe.left_at.since(probe.began),
-                self.hurried(probe.timeout, now),
-            ),
+            Stage::Sent => self.probe_overdue_at(evidence, probe, now),
             Stage::Overdue => Moment::PAST,
         };
         if now < overdue_at {
@@ -99,6 +96,13 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         *overdue += 1;
         let ends_at = probe.left_at + probe_timer::LONGEST_WAIT;
         if now < ends_at && *overdue <= MOST_OVERDUE_PROBES { Fate::Stays(ends_at) } else { Fate::Cancelled }
+    }
+
+    fn probe_overdue_at(&self, evidence: &Evidence, probe: &Transaction, now: Moment) -> Moment {
+        let (timer, timeout) = (&self.probe_timer, self.hurried(probe.timeout, now));
+        let usual = timer.overdue_at(probe.left_at, probe.left_at.since(probe.began), timeout);
+        let is_sa_prompt = evidence.window(probe.key.ends.sgid, now).is_prompt(timeout, now);
+        if is_sa_prompt { usual.min(timer.overdue_beside_prompt_sa(probe.left_at)) } else { usual }
     }
 
     fn fate_of_query(&mut self, evidence: &Evidence, query: &Transaction, polled_at: Moment, now: Moment) -> Fate {
@@ -136,6 +140,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
 #[cfg(test)]
 mod tests {
     use crate::fixtures::{MS, SECOND, gid};
+    use crate::routes::Caller;
     use crate::routes::rig::{Rig, peers, times};
     use crate::timeout::Timeout;
 
@@ -210,6 +215,21 @@ mod tests {
         assert_eq!((times(&rig.queries), rig.window().traffic.probes().in_flight()), (vec![50], 0));
         rig.confirm(0);
         assert_eq!(rig.answers, [(100, 1, Ok(9))]);
+    }
+
+    #[test]
+    fn an_overtaken_probe_is_overdue_sooner_if_the_sa_is_prompt() {
+        let overdue_at = |reply_ms| {
+            let mut rig = Rig::new().warmed(8, reply_ms).knowing([8, 9]);
+            rig.ask_as(Caller::Kernel, 8, true);
+            rig.run_to(1);
+            rig.ask(9);
+            rig.run_to(3);
+            rig.confirm(1);
+            rig.run_to(100);
+            times(&rig.queries)
+        };
+        assert_eq!([1, 20].map(overdue_at), [[4], [50]]);
     }
 
     #[test]

@@ -55,7 +55,7 @@ pub struct PendingPath<W, H> {
     pub key: PathKey,
     /// What a driver needs in order to ask for it.
     pub how: H,
-    pub waiters: BTreeMap<W, Waiter>,
+    pub waiters: BTreeMap<W, Box<Waiter>>,
     /// The shortest that any waiter has had.
     pub timeout: Timeout,
     /// If set, it is to be asked for once before then, even if nobody waits.
@@ -65,7 +65,8 @@ pub struct PendingPath<W, H> {
     /// Its replies that raced a change.
     pub races: u32,
     pub queues: Queues,
-    arrival: u64,
+    /// Its place in every queue.
+    pub arrival: u64,
 }
 
 /// Begins with the peer's GUID, since other processes announce their answers by that.
@@ -75,15 +76,24 @@ pub fn id_of(key: &PathKey) -> PathId {
     (key.ends.dgid.guid(), key.words())
 }
 
+/// A path in a queue. It keeps its place while it is being asked for.
+struct Member {
+    id: PathId,
+    /// The pass in which it was last found to be in flight.
+    asked_in: Option<u64>,
+}
+
+/// Paths and waiters are boxed, since a map moves its values about and keeps room for more than it has.
 pub struct PendingPaths<W, H> {
-    all: BTreeMap<PathId, PendingPath<W, H>>,
-    queues: BTreeMap<(Gid, Queue), BTreeMap<u64, PathId>>,
+    all: BTreeMap<PathId, Box<PendingPath<W, H>>>,
+    queues: BTreeMap<(Gid, Queue), BTreeMap<u64, Member>>,
     arrivals: u64,
+    pass: u64,
 }
 
 impl<W: Ord, H> PendingPaths<W, H> {
     pub fn new() -> Self {
-        Self { all: BTreeMap::new(), queues: BTreeMap::new(), arrivals: 0 }
+        Self { all: BTreeMap::new(), queues: BTreeMap::new(), arrivals: 0, pass: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -95,21 +105,23 @@ impl<W: Ord, H> PendingPaths<W, H> {
     }
 
     pub fn get(&mut self, id: &PathId) -> Option<&mut PendingPath<W, H>> {
-        self.all.get_mut(id)
+        self.all.get_mut(id).map(Box::as_mut)
     }
 
     pub fn get_or_add(&mut self, key: PathKey, how: H, timeout: Timeout) -> &mut PendingPath<W, H> {
         self.arrivals += 1;
-        let path = self.all.entry(id_of(&key)).or_insert_with(|| PendingPath {
-            key,
-            how,
-            waiters: BTreeMap::new(),
-            timeout,
-            refresh_until: None,
-            losses: 0,
-            races: 0,
-            queues: Queues::default(),
-            arrival: self.arrivals,
+        let path = self.all.entry(id_of(&key)).or_insert_with(|| {
+            Box::new(PendingPath {
+                key,
+                how,
+                waiters: BTreeMap::new(),
+                timeout,
+                refresh_until: None,
+                losses: 0,
+                races: 0,
+                queues: Queues::default(),
+                arrival: self.arrivals,
+            })
         });
         path.timeout = path.timeout.min(timeout);
         path
@@ -121,7 +133,7 @@ impl<W: Ord, H> PendingPaths<W, H> {
         for queue in [Queue::Probe, Queue::Urgent, Queue::Background] {
             let name = (path.key.ends.sgid, queue);
             if queues.has(queue) && !path.queues.has(queue) {
-                self.queues.entry(name).or_default().insert(path.arrival, *id);
+                self.queues.entry(name).or_default().insert(path.arrival, Member { id: *id, asked_in: None });
             } else if !queues.has(queue) && path.queues.has(queue) {
                 let members = self.queues.entry(name).or_default();
                 members.remove(&path.arrival);
@@ -137,7 +149,7 @@ impl<W: Ord, H> PendingPaths<W, H> {
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut PendingPath<W, H>> {
-        self.all.values_mut()
+        self.all.values_mut().map(Box::as_mut)
     }
 
     /// The first path to one of these peers, or the one after `last`.
@@ -151,7 +163,12 @@ impl<W: Ord, H> PendingPaths<W, H> {
         self.queues.iter().map(|(&(port, queue), members)| (port, queue, members.len())).collect()
     }
 
-    /// The oldest or the newest path among these places in a queue. Its place is taken out of the range.
+    pub fn oldest_in(&self, port: Gid, queue: Queue) -> Option<PathId> {
+        self.queues.get(&(port, queue))?.values().next().map(|member| member.id)
+    }
+
+    /// The oldest or the newest path among these places in a queue, other than those that are known to be in flight.
+    /// Its place is taken out of the range.
     pub fn take_place(
         &self,
         port: Gid,
@@ -159,9 +176,22 @@ impl<W: Ord, H> PendingPaths<W, H> {
         places: &mut Range<u64>,
         newest: bool,
     ) -> Option<&PendingPath<W, H>> {
-        let mut members = self.queues.get(&(port, queue))?.range(places.clone());
-        let (&place, id) = if newest { members.next_back() } else { members.next() }?;
+        let members = self.queues.get(&(port, queue))?.range(places.clone());
+        let mut waiting = members.filter(|(_, member)| member.asked_in != Some(self.pass));
+        let (&place, member) = if newest { waiting.next_back() } else { waiting.next() }?;
         *places = if newest { places.start..place } else { place + 1..places.end };
-        self.all.get(id)
+        self.all.get(&member.id).map(Box::as_ref)
+    }
+
+    /// The path at this place is in flight, for this process or another.
+    pub fn note_asked(&mut self, port: Gid, queue: Queue, place: u64) {
+        if let Some(member) = self.queues.get_mut(&(port, queue)).and_then(|members| members.get_mut(&place)) {
+            member.asked_in = Some(self.pass);
+        }
+    }
+
+    /// Call when a transaction may have ended without answering its path's waiters.
+    pub fn forget_asked(&mut self) {
+        self.pass += 1;
     }
 }

@@ -20,7 +20,7 @@ const MOST_RACES: u32 = 3;
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     pub fn report(&mut self, evidence: &Evidence, id: TransactionId, outcome: Outcome, now: Moment) {
-        let Some(index) = self.transactions.iter().position(|transaction| transaction.id == id) else { return };
+        let Ok(index) = self.transactions.binary_search_by_key(&id, |transaction| transaction.id) else { return };
         match outcome {
             Outcome::Left => {
                 let transaction = &mut self.transactions[index];
@@ -32,8 +32,9 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             // It keeps its slot as one lost on the wire does, or a fault that recurs would be retried without pause.
             Outcome::Lost => self.transactions[index].stage = Stage::Sent,
             _ => {
-                let transaction = self.transactions.swap_remove(index);
-                self.end(evidence, transaction, outcome, now);
+                if let Some(transaction) = self.transactions.remove(index) {
+                    self.end(evidence, transaction, outcome, now);
+                }
             }
         }
     }
@@ -64,7 +65,12 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         }
         if !self.pending.is_empty() {
             self.review(evidence, &id_of(&key), None, now);
-            self.dispatch(evidence, now);
+            if self.pending.get(&id_of(&key)).is_some() || will_never_be_heard {
+                self.pending.forget_asked();
+            }
+            if !self.awaits_more_room(evidence, &transaction, now) {
+                self.dispatch(evidence, now);
+            }
         }
     }
 
@@ -111,7 +117,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     ) {
         let (key, asked_at, seen_at) = (query.key, query.began, self.earliest_arrival(query));
         let window = evidence.window(key.ends.sgid, now);
-        window.on_reply(asked_at, window.traffic.queries().in_flight() > usize::from(query.lease.is_some()), now);
+        window.on_reply(asked_at, window.traffic.queries().has_more_than(query.lease.is_some().into()), now);
         // We hear of a refusal on the application's id only when it fetches the event.
         let is_timed = record.is_some() || query.purpose != Purpose::OwnQuery;
         if is_timed && now < self.times.next_step + READ_LATE {
@@ -121,7 +127,8 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         if has_raced {
             let Some(path) = self.pending.get(&id_of(&key)) else { return };
             path.races += 1;
-            if path.races <= MOST_RACES {
+            // A refusal cannot mislead a connection. The change is mostly the service's own note of that refusal.
+            if record.is_some() && path.races <= MOST_RACES {
                 return;
             }
         } else {
@@ -159,9 +166,13 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             evidence.own.note_sighting(&key.ends, &path, Sighting { at: seen_at, is_there: true }, now);
         }
         evidence.own.announce(key.ends.dgid);
-        let is_earlier =
-            |other: &mut Transaction| other.key == *key && other.purpose.is_query() && other.began <= entry.asked_at;
-        for mut earlier in self.transactions.extract_if(.., is_earlier) {
+        let (is_earlier, is_same) = (
+            |other: &&Transaction| other.began <= entry.asked_at,
+            |other: &Transaction| other.key == *key && other.purpose.is_query(),
+        );
+        while let Some(index) = self.transactions.iter().take_while(is_earlier).position(is_same)
+            && let Some(mut earlier) = self.transactions.remove(index)
+        {
             earlier.release_slot(evidence.own.traffic(key.ends.sgid, now));
             self.actions.push_back(Action::Cancel(earlier.id));
         }
@@ -249,6 +260,15 @@ mod tests {
             rig.reply(nth as usize);
         }
         assert!(rig.answers == [(100, 1, Ok(9))] && rig.host.own.get(&key(9)).is_none());
+    }
+
+    #[test]
+    fn a_refusal_that_raced_a_change_is_not_stored_but_is_not_asked_for_again() {
+        let mut rig = asking();
+        rig.host.own.note_peer_change(key(9).ends.dgid, rig.now);
+        rig.report(rig.queries[0].id, Outcome::NoPath);
+        assert_eq!((&rig.answers[..], rig.queries.len()), (&[(20, 1, Err(RouteError::NoPath))][..], 1));
+        assert!(rig.host.own.get(&key(9)).is_none());
     }
 
     #[test]

@@ -96,7 +96,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         let (id, (lease, in_flight)) = (TransactionId(self.last_transaction), slot.unzip());
         let (stage, in_flight) =
             (if purpose == Purpose::OwnQuery { Stage::Sent } else { Stage::Leaving }, in_flight.unwrap_or(1));
-        self.transactions.push(Transaction {
+        self.transactions.push_back(Transaction {
             id,
             key,
             purpose,

@@ -20,7 +20,8 @@ pub struct RouteEngine<W, H> {
     pub(super) pending: PendingPaths<W, H>,
     /// The path that each held request waits for.
     pub(super) held: BTreeMap<W, PathId>,
-    pub(super) transactions: Vec<Transaction>,
+    /// The oldest first, which is the order in which most of them end.
+    pub(super) transactions: VecDeque<Transaction>,
     pub(super) last_transaction: u64,
     pub(super) actions: VecDeque<Action<W, H>>,
     pub(super) times: Times,
@@ -59,7 +60,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             process: hash(&[process]),
             pending: PendingPaths::new(),
             held: BTreeMap::new(),
-            transactions: Vec::new(),
+            transactions: VecDeque::new(),
             last_transaction: 0,
             actions: VecDeque::new(),
             times: Times { next_step: Moment::NEVER, next_review: Moment::NEVER, ..Times::default() },

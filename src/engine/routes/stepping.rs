@@ -10,6 +10,7 @@ use wire::Moment;
 
 use super::review::counts_silence_from;
 use super::state::RouteEngine;
+use super::transactions::Purpose;
 use crate::judge::Evidence;
 use crate::timeout::Timeout;
 
@@ -17,6 +18,8 @@ use crate::timeout::Timeout;
 const BRISK_POLL: Duration = Duration::from_millis(1);
 pub const SLOW_POLL: Duration = Duration::from_millis(10);
 const BATCH_POLL: Duration = Duration::from_millis(50);
+/// With more transactions than this, they are looked over when that is due, and not after every reply.
+const BATCH: usize = 16;
 /// How often every pending path is looked at, in case an announcement was lost.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 /// With very many requests the interval grows, so that reviews stay a small share of the time.
@@ -25,9 +28,15 @@ const REVIEW_INTERVAL_PER_REQUEST: Duration = Duration::from_micros(25);
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// Every reply that had come by `polled_at` has been reported. A loaded host may have stalled since then.
     pub fn step(&mut self, evidence: &Evidence, polled_at: Moment, now: Moment) {
+        if now < self.times.next_step && self.is_batch() {
+            self.review_announced(evidence, now);
+            self.times.last_step = polled_at;
+            return self.dispatch(evidence, now);
+        }
         self.excuse_lateness(evidence, now);
         let next_expiry = self.expire_transactions(evidence, polled_at, now);
         self.free_lapsed_slots(evidence, now);
+        self.pending.forget_asked();
         self.review_announced(evidence, now);
         self.dispatch(evidence, now);
         let next_test = self.test_silent_sas(evidence, now);
@@ -63,6 +72,10 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         self.step_by(now);
     }
 
+    pub(super) fn is_batch(&self) -> bool {
+        self.transactions.len() > BATCH
+    }
+
     /// Call before adding work: an idle engine's time for the next step is out of date.
     pub(super) fn step_by(&mut self, latest: Moment) {
         self.times.next_step = self.due_at().min(latest);
@@ -73,7 +86,14 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     pub(super) fn poll_interval(&self, now: Moment) -> Duration {
         let paths = self.pending.len() as u32;
         let batch = (BRISK_POLL * paths / 4).min(self.shortest_timeout(now).negligible()).clamp(SLOW_POLL, BATCH_POLL);
-        let longest = if self.has_reservation { SLOW_POLL } else { batch };
+        let longest = match self.transactions.back() {
+            // Their replies raise no event of ours, and the window stands idle until we look. Few come back soon.
+            Some(last) if last.purpose == Purpose::OwnQuery => {
+                (BRISK_POLL * self.transactions.len() as u32 / 8).clamp(BRISK_POLL, SLOW_POLL)
+            }
+            _ if self.has_reservation => SLOW_POLL,
+            _ => batch,
+        };
         (now.since(self.times.last_request) / 8).max(BRISK_POLL * paths / 2).clamp(BRISK_POLL, longest)
     }
 

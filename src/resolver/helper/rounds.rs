@@ -107,6 +107,6 @@ fn advance(work: &mut Work, ready: &[RawFd]) {
     work.act();
     work.state.routes.step(caches, polled_at);
     work.act();
-    work.state.routes.private_ids_mut().destroy_addressed();
     work.background.notify_waiters();
+    work.state.routes.private_ids_mut().destroy_unused();
 }

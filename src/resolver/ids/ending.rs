@@ -66,7 +66,8 @@ impl Ids<'_> {
 
     pub fn retry_turned_away(&mut self) {
         for handle in std::mem::take(&mut self.waiting.turned_away) {
-            if let Some(&id @ WaitingId { wait: Wait::TurnedAway, .. }) = self.waiting.all.get(&handle) {
+            if let Some(&id @ WaitingId { wait: Wait::TurnedAway, .. }) = self.waiting.all.get(&handle).map(Box::as_ref)
+            {
                 self.waiting.remove(handle);
                 if id.checked().is_some_and(KernelId::lacks_route) {
                     self.finish(id, Ending::AskItself(id.route.request.timeout.0));
@@ -77,9 +78,16 @@ impl Ids<'_> {
 
     /// Reports the replies that the kernel has for ids, whose program may not fetch the events for a long time.
     pub fn collect_replies(&mut self) {
+        // A program that is fetching them at a good pace tells us itself, and spares us the system calls.
+        if 4 * std::mem::take(&mut self.waiting.fetched) > self.waiting.asking.len() {
+            return;
+        }
+        let mut open = None;
         // Some kernels show a path while they are still copying it.
-        let settled = |id: &WaitingId| {
-            let id = id.checked()?;
+        let mut settled = |id: &WaitingId| {
+            let channel = Some((id.kernel.channel, id.channel_file));
+            let id = if open == channel { id.kernel } else { id.checked()? };
+            open = channel;
             id.path().ok().filter(|path| path.mtu_bytes().is_some() && id.path().is_ok_and(|again| again == *path))
         };
         let asking = self.waiting.asking.values().filter_map(|handle| self.waiting.all.get(handle));
@@ -92,7 +100,7 @@ impl Ids<'_> {
     /// A waiting id has had an event about its address. If that was its twin's, returns the status of the
     /// `ROUTE_ERROR` that it stands for. `event` is given if we are to see it acknowledged.
     pub fn take_posted(&mut self, handle: u32, event: Option<usize>) -> Option<i32> {
-        let &WaitingId { address, wait: Wait::Posted { twin, status }, .. } = self.waiting.all.get(&handle)? else {
+        let &WaitingId { address, wait: Wait::Posted { twin, status }, .. } = &**self.waiting.all.get(&handle)? else {
             return None;
         };
         self.waiting.remove(handle);

@@ -50,10 +50,12 @@ impl WaitingId {
 #[derive(Default)]
 pub struct WaitingIds {
     /// By handle.
-    pub(super) all: BTreeMap<u32, WaitingId>,
+    pub(super) all: BTreeMap<u32, Box<WaitingId>>,
     pub(super) asking: BTreeMap<TransactionId, u32>,
     pub(super) turned_away: Vec<u32>,
     last_held: u32,
+    /// How many route events the program has fetched since the helper last looked for replies.
+    pub(super) fetched: usize,
     /// The twins' events that have been fetched and not acknowledged, each with its id, by their addresses.
     pub(super) unacknowledged: BTreeMap<usize, usize>,
 }
@@ -71,7 +73,7 @@ impl WaitingIds {
     }
 
     pub fn is_ours_to_end(&self, handle: u32) -> bool {
-        self.all.get(&handle).is_some_and(WaitingId::is_ours_to_end)
+        self.all.get(&handle).is_some_and(|id| id.is_ours_to_end())
     }
 
     pub fn is_held(&self, handle: u32) -> bool {
@@ -108,11 +110,11 @@ impl WaitingIds {
             Wait::Held => self.last_held = id.kernel.handle,
             Wait::Posted { .. } => {}
         }
-        self.all.insert(id.kernel.handle, id);
+        self.all.insert(id.kernel.handle, Box::new(id));
     }
 
     pub(super) fn remove(&mut self, handle: u32) -> Option<WaitingId> {
-        let id = self.all.remove(&handle)?;
+        let id = *self.all.remove(&handle)?;
         if let Wait::Asking(query) = id.wait {
             self.asking.remove(&query);
         }
