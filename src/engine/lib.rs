@@ -11,6 +11,7 @@ mod early_probes;
 #[cfg(test)]
 mod fixtures;
 pub mod held_id;
+mod hurry;
 mod ipoib_paths;
 mod judge;
 pub mod map;

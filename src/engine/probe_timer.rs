@@ -16,7 +16,7 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// When all answers stop at once in the middle of a job, this host has probably stalled. Each answer so far has
 /// saved a query's time, and adds this much patience.
 const PATIENCE_PER_ANSWER: Duration = Duration::from_micros(100);
-/// After so many probes in a row have been ignored, the SA is asked without waiting.
+/// After so many probes in a row have been ignored, the SA is asked without waiting. One will do if none has been answered.
 const MOST_IGNORED: u32 = 4;
 /// After this long without a probe, all of this is forgotten.
 const MEMORY: Duration = Duration::from_secs(1);
@@ -63,14 +63,16 @@ impl ProbeTimer {
         left_at + usual_wait(timeout).max(4 * self.slowest.max(to_leave)).max(earned).min(LONGEST_WAIT)
     }
 
-    /// While the SA is prompt, asking it costs little. Then a probe that others have overtaken soon gives up its slot,
-    /// or a job's dead peers would fill them all.
+    /// While the SA is prompt, asking it costs little. Then a probe gets little time once there is a sign that it
+    /// will not be answered: others have overtaken it, or the last was ignored. Or dead peers would fill every slot.
     pub fn overdue_beside_prompt_sa(&self, left_at: Moment) -> Moment {
-        if self.is_overtaken(left_at) { left_at + SHORTEST_WAIT.max(2 * self.slowest) } else { Moment::NEVER }
+        let is_doubtful = self.is_overtaken(left_at) || self.ignored_in_a_row != 0;
+        if is_doubtful { left_at + SHORTEST_WAIT.max(2 * self.slowest) } else { Moment::NEVER }
     }
 
     pub fn are_probes_ignored(&self, now: Moment) -> bool {
-        self.ignored_in_a_row >= MOST_IGNORED && now.since(self.last_sent) <= MEMORY
+        let most = if self.answers == 0 { 1 } else { MOST_IGNORED };
+        self.ignored_in_a_row >= most && now.since(self.last_sent) <= MEMORY
     }
 
     /// A later probe has been answered, so this host is not what keeps this one.
@@ -143,5 +145,12 @@ mod tests {
             wait(&timer, START + pause)
         };
         assert_eq!([after(SECOND), after(SECOND + MS)], [400 * MS, 50 * MS]);
+    }
+
+    #[test]
+    fn one_is_enough_if_none_has_been_answered() {
+        let mut timer = answered(0, MS);
+        timer.on_overdue(START);
+        assert!(timer.are_probes_ignored(START));
     }
 }

@@ -152,6 +152,10 @@ impl Window<'_> {
         is_ours
     }
 
+    pub fn open_to(self, size: usize, now: Moment) {
+        self.traffic.change_timing(now, |timing| timing.window = timing.window.max(size));
+    }
+
     /// In silence, only tests are sent.
     pub fn close(self, now: Moment) {
         self.traffic.change_timing(now, |timing| timing.window = 1);

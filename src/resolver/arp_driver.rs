@@ -14,7 +14,7 @@ use tables::counters::Counter;
 use wire::Target;
 
 use crate::caches::Caches;
-use crate::route_driver::{Client, process_tag};
+use crate::route_driver::{Client, hurry_service, process_tag};
 
 pub struct ArpDriver {
     engine: ArpEngine<Client, Target>,
@@ -100,6 +100,7 @@ impl ArpDriver {
                     caches.count(Counter::SaQueries);
                     self.private_ids.ask(test, ends, &Target::of_gids(ends));
                 }
+                ArpAction::Hurry(timeout) => hurry_service(caches, timeout),
                 ArpAction::Cancel(test) => self.private_ids.cancel(test),
             }
         }

@@ -9,7 +9,9 @@ use drivers::private_ids::PrivateIds;
 use drivers::service_socket::ServiceRequest;
 use drivers::ucma::KernelEvent;
 use engine::addresses::LookupId;
-use engine::{Action, Admission, Evidence, Outcome, RouteEngine, RouteError, RouteRequest, TransactionId, Usable};
+use engine::{
+    Action, Admission, Evidence, Outcome, RouteEngine, RouteError, RouteRequest, Timeout, TransactionId, Usable,
+};
 use wire::{Moment, PathKey, Target};
 
 use crate::caches::Caches;
@@ -52,6 +54,10 @@ pub struct RouteDriver {
 /// Processes in different pid namespaces may share a table, so the pid alone would not tell them apart.
 pub fn process_tag() -> u64 {
     clock::now().0 << 22 ^ u64::from(std::process::id())
+}
+
+pub fn hurry_service(caches: &Caches, timeout: Timeout) {
+    let _ = ServiceRequest::Hurry(timeout.0.as_millis() as u16).send(&caches.settings.service_dir);
 }
 
 impl RouteDriver {
@@ -140,9 +146,7 @@ impl RouteDriver {
                 Action::Probe(probe, key, path) => self.private_ids.probe(probe, key.ends, path),
                 Action::AskItself(query, Client::Id(handle)) => return Some(Notice::AskItself(handle, query)),
                 Action::AskItself(query, Client::Lookup(_)) => self.report(caches, query, Outcome::Abandoned),
-                Action::Hurry(timeout) => {
-                    let _ = ServiceRequest::Hurry(timeout.0.as_millis() as u16).send(&caches.settings.service_dir);
-                }
+                Action::Hurry(timeout) => hurry_service(caches, timeout),
                 Action::Recheck(query, is_awaited) => {
                     let _ = ServiceRequest::Recheck(query, is_awaited).send(&caches.settings.service_dir);
                 }

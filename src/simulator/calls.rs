@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use engine::arp::{ArpAction, ArpAdmission};
-use engine::{Action, Admission, Outcome, TransactionId};
+use engine::{Action, Admission, Outcome, Timeout, TransactionId};
 use wire::PathQuery;
 
 use crate::fabric::Fabric;
@@ -84,6 +84,13 @@ impl World {
         self.ask_kernel(rank.0, Asker::Library(rank, query, Some(id)), Fabric::key(rank.0, peer).query(), timeout);
     }
 
+    fn hurry_service(&mut self, host: usize, timeout: Timeout) {
+        if let Some(service) = &mut self.hosts[host].service {
+            service.server.hurry(timeout, self.timeline.now);
+            self.timeline.wake(Driver::Service(host), &mut service.wakes_at, self.timeline.now);
+        }
+    }
+
     fn act(&mut self, rank: Rank) {
         while let Some(action) = self.process(rank).0.next_action() {
             self.act_for_routes(rank, action);
@@ -105,11 +112,7 @@ impl World {
             }
             Action::AskItself(query, id) => self.ask_itself(id, query),
             Action::Probe(probe, _, path) => self.probe(Driver::Library(rank), probe, &path),
-            Action::Hurry(timeout) => {
-                if let Some(service) = &mut self.hosts[rank.0].service {
-                    service.server.hurry(timeout, self.timeline.now);
-                }
-            }
+            Action::Hurry(timeout) => self.hurry_service(rank.0, timeout),
             Action::Recheck(query, is_awaited) => {
                 if let Some(service) = &mut self.hosts[rank.0].service {
                     service.server.recheck(&service.evidence(), query, is_awaited, self.timeline.now);
@@ -139,6 +142,7 @@ impl World {
                     self.ask_kernel(rank.0, Asker::SaTest(rank, test), PathQuery::general(ends), PRIVATE_TIMEOUT);
                 self.test_ids.insert((rank, test), number);
             }
+            ArpAction::Hurry(timeout) => self.hurry_service(rank.0, timeout),
             ArpAction::Cancel(test) => {
                 if let Some(number) = self.test_ids.remove(&(rank, test)) {
                     self.cancel(number);

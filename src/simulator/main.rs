@@ -2,7 +2,7 @@
 
 use simulator::grid::{self, Cell};
 use simulator::job::{Job, JobReport};
-use simulator::start::{self, Start};
+use simulator::start::{self, FIRST_PEER_IN_LAB, Start};
 use simulator::{Contender, SaTraits, week};
 
 const WEEK_HOSTS: usize = 8;
@@ -21,15 +21,21 @@ fn print_job(row: &str, name: &str, hosts: usize, report: JobReport) {
     println!("{row}_seconds {name} {}", report.took.as_secs_f64());
 }
 
-/// `simulate lab SEED` prints twenty cells for `benches/cells` to run, each with what the simulator makes of it.
+/// `simulate lab SEED` prints twenty cells for `benches/cells` to run, each with what the simulator makes of it. Last come
+/// the losses that it met, for the lab's SA to repeat.
 fn print_cells_for_lab(seed: u64) {
     for (cell, report) in grid::for_lab(20, seed) {
         let Cell { latency_ms, loss_percent, rate, timeout_ms, peers, processes, is_cold, .. } = cell;
-        let (resolved, ms) = (report.resolved, report.took.as_millis());
-        println!(
-            "{latency_ms} {loss_percent} {rate} {timeout_ms} {peers} {processes} {} {resolved} {ms}",
-            u8::from(is_cold)
+        let (first, is_cold, ms) = (FIRST_PEER_IN_LAB, u8::from(is_cold), report.took.as_secs_f64() * 1000.0);
+        print!(
+            "{latency_ms} {loss_percent} {rate} {timeout_ms} {first} {peers} {processes} {is_cold} {} {ms:.0}",
+            report.resolved
         );
+        for node in [0].into_iter().chain(first..first + peers) {
+            let [to, from] = [[0, node], [node, 0]].map(|nodes| start::losses(nodes, f64::from(loss_percent) / 100.0));
+            print!(" {node},{to:x},{from:x}");
+        }
+        println!();
     }
 }
 

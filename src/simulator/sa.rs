@@ -98,12 +98,10 @@ impl SaModel {
         self.free_at = self.free_at.max(now) + span;
     }
 
-    /// The nth query for a pair of ports has the same fate whoever sends it, so that contenders meet the same luck.
     fn loses(&mut self, source: Gid, destination: Gid) -> bool {
-        let pair = [source.guid(), destination.guid()];
-        let tries = self.tries.entry(pair).or_default();
+        let tries = self.tries.entry([source.guid(), destination.guid()]).or_default();
         *tries += 1;
-        fastrand::Rng::with_seed(hash(&[self.seed, pair[0], pair[1], *tries])).f64() < self.traits.loss
+        is_lost(self.seed, [source, destination], *tries, self.traits.loss)
     }
 
     /// When the peer's IPoIB would have the path back, if it asked now. This takes none of the SA's time.
@@ -137,6 +135,11 @@ impl SaModel {
             timeline.at(self.free_at + self.traits.latency, Happening::Served(number, mad));
         }
     }
+}
+
+/// The nth query for a pair of ports, from 1, has the same fate whoever sends it, so that contenders meet the same luck.
+pub(crate) fn is_lost(seed: u64, [source, destination]: [Gid; 2], nth: u64, loss: f64) -> bool {
+    fastrand::Rng::with_seed(hash(&[seed, source.guid(), destination.guid(), nth])).f64() < loss
 }
 
 fn record_in(mad: &[u8]) -> PathRecord {

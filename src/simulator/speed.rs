@@ -38,15 +38,20 @@ impl HostSpeed {
         ibacm: US.saturating_mul(4500),
     };
     /// An assumption: a twentieth of the lab's times, and 500,000 broadcasts a second.
-    pub const SERVER: Self = Self {
-        set_up: US.saturating_mul(550),
-        id: US.saturating_mul(21),
-        cores: 8,
-        probe: US.saturating_mul(50),
-        arp: US.saturating_mul(75),
-        broadcast: US.saturating_mul(2),
-        neighbour: US.saturating_mul(170),
-        ibacm: US.saturating_mul(225),
+    pub const SERVER: Self = {
+        const fn twentieth(time: Duration) -> Duration {
+            Duration::from_nanos(time.as_nanos() as u64 / 20)
+        }
+        Self {
+            set_up: twentieth(Self::LAB.set_up),
+            id: twentieth(Self::LAB.id),
+            cores: 8,
+            probe: twentieth(Self::LAB.probe),
+            arp: twentieth(Self::LAB.arp),
+            broadcast: US.saturating_mul(2),
+            neighbour: twentieth(Self::LAB.neighbour),
+            ibacm: twentieth(Self::LAB.ibacm),
+        }
     };
 
     /// How long each of so many processes takes over work that all of them do.

@@ -120,7 +120,7 @@ void vib_peer_answer_arp(struct vib_node *asker, u32 qpn, u16 pkey_index, const 
 	reply.hdr.ar_op = htons(ARPOP_REPLY);
 	reply.sender.flags_qpn = htonl(IPOIB_QPN);
 	memcpy(reply.sender.gid, &grh.sgid, sizeof(grh.sgid));
-	due = vib_sa_would_answer_ipoib_at();
+	due = vib_sa_would_answer_ipoib_at(peer);
 	if (due != KTIME_MAX)
 		vib_deliver_at(due, asker, qpn, &wc, &grh, &reply, sizeof(reply));
 	if (!group)

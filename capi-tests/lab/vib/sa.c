@@ -15,11 +15,21 @@
 #define IPOIB_TRIES 11
 #define IPOIB_RESEND_MS 104
 #define ATTR_SWITCH_INFO_REC 0x14
+#define SCRIPTED_NODES 256
+/* Where a path record has the low half of its destination's GUID. */
+#define DGUID_LOW 20
 
 enum kind { PATH, TABLE, TOPOLOGY, REPORT, OTHER, NO_REQUEST };
 static const char *const kind_names[] = { "path", "table", "topology", "report", "other" };
 
+/* Which of the next queries about a node are lost, from the lowest bit up. */
+struct script {
+	u32 lost, left;
+};
+enum direction { TO_NODE, FROM_NODE };
+
 static struct {
+	struct script scripts[SCRIPTED_NODES][2];
 	uint latency_ms, per_second, lose_one_in, lose_percent, lose_next;
 	unsigned long dropped_kinds;
 	ktime_t free_at;
@@ -76,8 +86,21 @@ static void enqueue(struct vib_node *to, const struct ib_wc *wc, const struct ib
 	vib_deliver_at(ktime_add_ms(served, load.latency_ms), to, 1, wc, grh, mad, sizeof(*mad));
 }
 
+/* The low half of a GUID is its node's number plus one. */
+static bool is_unlucky(u32 guid_low, enum direction direction)
+{
+	struct script *script = guid_low - 1 < SCRIPTED_NODES ? &load.scripts[guid_low - 1][direction] : NULL;
+	bool is_lost;
+
+	if (!script || !script->left)
+		return get_random_u32() % 100 < load.lose_percent;
+	is_lost = script->lost & 1;
+	*script = (struct script){ script->lost >> 1, script->left - 1 };
+	return is_lost;
+}
+
 /* When a node's IPoIB would have a path that it asked for now, or KTIME_MAX. This takes none of the SA's time. */
-ktime_t vib_sa_would_answer_ipoib_at(void)
+ktime_t vib_sa_would_answer_ipoib_at(const struct vib_node *node)
 {
 	ktime_t now = ktime_get(), at;
 	int tries;
@@ -85,7 +108,7 @@ ktime_t vib_sa_would_answer_ipoib_at(void)
 	if (test_bit(PATH, &load.dropped_kinds))
 		return KTIME_MAX;
 	for (tries = 0; tries < IPOIB_TRIES; tries++)
-		if (get_random_u32() % 100 >= load.lose_percent && !(load.lose_one_in && get_random_u32() % load.lose_one_in == 0))
+		if (!is_unlucky(node->guid, FROM_NODE) && !(load.lose_one_in && get_random_u32() % load.lose_one_in == 0))
 			break;
 	at = served_at(ktime_add_ms(now, tries * IPOIB_RESEND_MS));
 	if (at == KTIME_MAX || ktime_ms_delta(at, now) + load.latency_ms >= IPOIB_TRIES * IPOIB_RESEND_MS)
@@ -101,7 +124,7 @@ static bool loses_path_query(const struct ib_sa_mad *mad)
 		return true;
 	}
 	return (load.lose_one_in && vib_counters.path_get % load.lose_one_in == 0) ||
-	       get_random_u32() % 100 < load.lose_percent;
+	       is_unlucky(be32_to_cpup((const __be32 *)&mad->data[DGUID_LOW]), TO_NODE);
 }
 
 /* True if the packet has been queued or dropped, and so must not be delivered now. */
@@ -118,14 +141,21 @@ bool vib_sa_takes(struct vib_node *to, const struct ib_wc *wc, const struct ib_g
 	return true;
 }
 
-/* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN", "lose-percent CHANCE", "lose-next COUNT" or "drop KIND". */
+/* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN", "lose-percent CHANCE", "lose-next COUNT",
+ * "losses NODE,TO,FROM" or "drop KIND". */
 int vib_sa_command(const char *line)
 {
+	uint node, to, from;
 	int kind;
 
 	if (sysfs_streq(line, "idle")) {
 		memset(&load, 0, sizeof(load));
 		vib_drop_delayed_mads();
+		return 0;
+	}
+	if (sscanf(line, "losses %u,%x,%x", &node, &to, &from) == 3 && node < SCRIPTED_NODES) {
+		load.scripts[node][TO_NODE] = (struct script){ to, BITS_PER_TYPE(to) };
+		load.scripts[node][FROM_NODE] = (struct script){ from, BITS_PER_TYPE(from) };
 		return 0;
 	}
 	if (str_has_prefix(line, "drop ")) {

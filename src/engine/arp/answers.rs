@@ -49,16 +49,30 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let (window, took) = (evidence.arp_window(link.port, now), self.time_since(turn.began, now));
         window.on_reply(Moment::PAST, window.traffic.queries().in_flight() != 0, now);
 
-        let least = window.traffic.timing(now).least;
+        // Only the rules for pauses keep `least`, and they do not apply beside a service.
+        let timing = window.traffic.timing(now);
+        let least = if evidence.live_service(now).is_some() { timing.quickest } else { timing.least };
         let may_have_been_resent = !least.is_zero() && took >= least + pause::IPOIB_RESEND;
         let paths = evidence.own.existing_traffic(link.port).map(|paths| paths.timing(now));
         let are_paths_slow =
             paths.is_some_and(|paths| paths.heard_at > turn.began && paths.recent > pause::bearable(least));
-        if !may_have_been_resent || are_paths_slow {
-            self.prepare_stall_check(window, now);
-            take_sample(evidence, window, Sample { took, in_flight: turn.in_flight, is_test: false }, now);
-            self.check_for_stall(window, link, None, now);
-        } else if !self.in_doubt.contains(&link) {
+        let is_sample = !may_have_been_resent || are_paths_slow;
+        if is_sample {
+            self.take_checked_sample(
+                evidence,
+                link,
+                Sample { took, in_flight: turn.in_flight, is_test: false },
+                turn.began,
+                now,
+            );
+        }
+        // The peer's IPoIB has sent many copies by now, and the next peer's would give up behind them. Only a test
+        // that leaves after them shows when they are gone.
+        let is_first_and_slow = least.is_zero() && took > IPOIB_TIMEOUT.0 * 2 / 3;
+        if is_first_and_slow {
+            self.cancel_tests(evidence, |test| test.link.port == link.port, now);
+        }
+        if (is_first_and_slow || !is_sample) && !self.in_doubt.contains(&link) {
             self.in_doubt.push(link);
         }
     }
@@ -135,5 +149,18 @@ mod tests {
         rig.now = rig.now + 900 * MS;
         rig.answer(10);
         assert!(rig.timing().recent < 20 * MS);
+    }
+
+    #[test]
+    fn after_a_first_answer_that_nearly_came_too_late_the_next_turn_waits_for_a_new_test() {
+        let mut rig = Rig::new();
+        rig.ask_all(10..13);
+        rig.run_to(800);
+        rig.answer(10);
+        rig.answer_test(0);
+        assert_eq!((rig.solicited.len(), rig.test_times().last()), (1, Some(&800)));
+        rig.run_to(1400);
+        rig.answer_test(4);
+        assert!(rig.solicited.len() > 1);
     }
 }

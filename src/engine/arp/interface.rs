@@ -51,4 +51,6 @@ pub enum ArpAction<W, H> {
     /// Ask the SA once for the path between these ends.
     TestSa(TransactionId, Endpoints),
     Cancel(TransactionId),
+    /// Tell the service that a caller has this timeout.
+    Hurry(Timeout),
 }

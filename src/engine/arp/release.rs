@@ -15,6 +15,8 @@ use crate::window::PROMPT_REPLY;
 
 /// The kernel takes whole milliseconds.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
+/// The kernel broadcasts three times, a second apart, and the peer's IPoIB has a second to answer the last.
+const ALL_TRIES: Duration = Duration::from_secs(4);
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// Releases all who wait for this neighbour.
@@ -116,7 +118,7 @@ fn time_left(evidence: &Evidence, request: &ArpRequest, is_solicited: bool, now:
         (evidence.arp_window(request.neighbour.link.port, now).traffic.timing(now), request.timeout.0);
     let left = if !timing.recent.is_zero() && timing.delay(now) < timeout / 10 {
         // A live peer needs little time, so a dead one's error need not be later than stock's.
-        (request.since + timeout).since(now).max(timeout * 3 / 4)
+        (request.since + timeout).since(now).max(ALL_TRIES.min(timeout * 3 / 4))
     } else {
         // Even when the time is up, a peer that needs no path must get its chance.
         let least = if is_solicited { Duration::ZERO } else { timeout / 8 };

@@ -26,12 +26,14 @@ pub struct Rig {
     pub engine: ArpEngine<u8, u8>,
     pub now: Moment,
     /// For the requests to come.
+    pub timeout: Timeout,
     pub has_fallback: bool,
     pub solicited: Vec<u8>,
     /// When, who, and with what timeout.
     pub released: Vec<(u32, u8, u32)>,
     pub tests: Vec<(u32, TransactionId)>,
     pub cancelled: usize,
+    pub hurries: Vec<u32>,
 }
 
 impl Rig {
@@ -51,8 +53,9 @@ impl Rig {
     }
 
     fn on(host: &'static Host, process: u64) -> Self {
-        let (has_fallback, solicited, released, tests, cancelled) = Default::default();
-        Self { host, engine: ArpEngine::new(process), now: START, has_fallback, solicited, released, tests, cancelled }
+        let (has_fallback, solicited, released, tests, cancelled, hurries) = Default::default();
+        let (engine, now, timeout) = (ArpEngine::new(process), START, Timeout::USUAL);
+        Self { host, engine, now, timeout, has_fallback, solicited, released, tests, cancelled, hurries }
     }
 
     /// As if neighbours had just answered in this time, with a window of this size.
@@ -75,7 +78,7 @@ impl Rig {
     pub fn ask(&mut self, peer: u8) -> ArpAdmission {
         let request = ArpRequest {
             neighbour: neighbour(peer),
-            timeout: Timeout::USUAL,
+            timeout: self.timeout,
             since: self.now,
             has_fallback: self.has_fallback,
         };
@@ -126,6 +129,7 @@ impl Rig {
                 ArpAction::Release(who, timeout) => self.released.push((at, who, timeout.as_millis() as u32)),
                 ArpAction::TestSa(test, _) => self.tests.push((at, test)),
                 ArpAction::Cancel(_) => self.cancelled += 1,
+                ArpAction::Hurry(_) => self.hurries.push(at),
             }
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tables::{Claim, PortTraffic, SaTiming, hash};
 use wire::{Endpoints, Moment};
 
-use super::answers::{IPOIB_TIMEOUT, take_sample};
+use super::answers::IPOIB_TIMEOUT;
 use super::interface::{ArpAction, Link};
 use super::pause::{IPOIB_RESEND, Sample};
 use super::state::{ArpEngine, SaTest};
@@ -28,16 +28,14 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 let port = link.port;
                 let (window, took) = (evidence.arp_window(port, now), self.time_since(left_at, now));
                 let in_flight = window.traffic.queries().in_flight();
-                self.prepare_stall_check(window, now);
-                take_sample(evidence, window, Sample { took, in_flight: size, is_test: true }, now);
+                self.in_doubt.retain(|link| link.port != port);
+                self.cancel_tests(evidence, |test| test.link.port == port, now);
+                self.take_checked_sample(evidence, link, Sample { took, in_flight: size, is_test: true }, began, now);
                 // While the SA takes longer than IPoIB waits, no peer can answer. If it always has, that is as bad as silence.
                 let (least, longest) = (window.traffic.timing(now).least, IPOIB_TIMEOUT.longest_silence(window.tick));
                 if took < longest || !least.is_zero() && least < longest {
                     window.on_reply(if took < longest { began } else { Moment::PAST }, in_flight != 0, now);
                 }
-                self.in_doubt.retain(|link| link.port != port);
-                self.cancel_tests(evidence, |test| test.link.port == port, now);
-                self.check_for_stall(window, link, Some((began, took)), now);
             }
             Outcome::Confirmed | Outcome::Lost | Outcome::Abandoned | Outcome::NotSent(_) => {}
         }
@@ -73,15 +71,19 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         links.into_iter().fold(next, |next, link| next.min(self.test_sa(evidence, link, now)))
     }
 
-    /// Only if someone waits for a turn or has a fallback. A service would answer it from its table, so if that is busy, the peer's is
-    /// taken to be too.
+    /// Only if someone waits for a turn or has a fallback. A service would answer it from its table. So if that is busy, or
+    /// has lately found the SA silent, the peer's is taken to be in the same state.
     fn is_test_of_use(&self, evidence: &Evidence, link: &Link, now: Moment) -> bool {
         let slots = evidence.arp_window(link.port, now).traffic.queries();
         let is_awaited =
             self.queues.contains_key(&link.port) || slots.is_reserved_for_another(self.process, now, RESERVATION);
         let has_fallback =
             || self.wanted.values().flat_map(|wanted| wanted.waiters.values()).any(|request| request.has_fallback);
-        (is_awaited || has_fallback()) && !evidence.is_service_busy(link.port, now)
+        let has_met_silence = evidence.services_window(link.port).is_some_and(|served| {
+            let timing = served.traffic.timing(now);
+            timing.silent_since.is_some() && now.since(timing.sent_at) < self.shortest.0
+        });
+        (is_awaited || has_fallback()) && !evidence.is_service_busy(link.port, now) && !has_met_silence
     }
 
     /// Sends a test if it is time for one. Returns when the next would be due.
@@ -119,7 +121,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// As often as the kernel would resend, or sooner at first where the SA is known to be quick.
     fn test_interval(&self, window: Window, tries: usize, now: Moment) -> Duration {
         let SaTiming { recent, pause, .. } = window.traffic.timing(now);
-        let kernels = self.shortest.min(Timeout::USUAL).resend_interval(window.tick);
+        // Unlike a route's timeout, an address's is not lengthened by the rounding of each try to ticks.
+        let kernels = self.shortest.min(Timeout::USUAL).0 / 10;
         match (recent.is_zero(), pause.is_zero()) {
             (true, _) => kernels,
             (false, true) => kernels.min(PROMPT_REPLY * (1 << tries.saturating_sub(1))).max(2 * recent),
@@ -151,7 +154,7 @@ mod tests {
             rig.run_to(600);
             rig.test_times()
         };
-        assert_eq!(times(Rig::new()), [10, 214, 418]);
+        assert_eq!(times(Rig::new()), [10, 210, 410]);
         assert_eq!(times(Rig::new().warmed(1, 1)), [10, 20, 40, 80, 160, 320, 524]);
     }
 

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use wire::Moment;
 
+use super::answers::take_sample;
 use super::interface::Link;
-use super::pause::{BEARABLE_DELAY, IPOIB_RESEND};
+use super::pause::{BEARABLE_DELAY, IPOIB_RESEND, Sample};
 use super::state::ArpEngine;
-use crate::window::{PROMPT_REPLY, Window};
+use crate::judge::Evidence;
+use crate::window::PROMPT_REPLY;
 
 /// The first may wait behind our own resends from during the stall. With four, 10,000 simulated hosts flood the SA.
 const TESTS: u32 = 2;
@@ -27,27 +29,24 @@ pub(super) struct StallCheck {
 }
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
-    /// Call before a sample is taken.
-    pub(super) fn prepare_stall_check(&mut self, window: Window, now: Moment) {
-        // In a crowd that is pausing, the queue is short for a host that tests it alone.
-        if window.traffic.timing(now).pause.is_zero() {
-            self.stall_check.tests_left = TESTS;
-        }
-    }
-
-    /// Call after it. A test's has when it began and how long it took.
-    pub(super) fn check_for_stall(
+    /// Takes a sample of a turn or test that began at `began`, and checks any long pause that it brings.
+    pub(super) fn take_checked_sample(
         &mut self,
-        window: Window,
+        evidence: &Evidence,
         link: Link,
-        test: Option<(Moment, Duration)>,
+        sample: Sample,
+        began: Moment,
         now: Moment,
     ) {
-        let check = &mut self.stall_check;
-        if let Some((_, took)) = test.filter(|(began, _)| (check.test_at..check.test_at + PROMPT_REPLY).contains(began))
-        {
+        let (window, check) = (evidence.arp_window(link.port, now), &mut self.stall_check);
+        // In a crowd that is pausing, the queue is short for a host that tests it alone.
+        if window.traffic.timing(now).pause.is_zero() {
+            check.tests_left = TESTS;
+        }
+        take_sample(evidence, window, sample, now);
+        if sample.is_test && (check.test_at..check.test_at + PROMPT_REPLY).contains(&began) {
             // In a crowd these tests make their own queue, which is no reason for a longer pause.
-            let longest = if took <= BEARABLE_DELAY { Duration::ZERO } else { check.pause };
+            let longest = if sample.took <= BEARABLE_DELAY { Duration::ZERO } else { check.pause };
             window.traffic.change_timing(now, |timing| timing.pause = timing.pause.min(longest));
         }
         let pause = window.traffic.timing(now).pause;

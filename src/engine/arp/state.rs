@@ -8,6 +8,7 @@ use wire::{Gid, Moment};
 
 use super::interface::{ArpAction, ArpRequest, Link, Neighbour};
 use super::stall::StallCheck;
+use crate::hurry::Hurry;
 use crate::judge::Evidence;
 use crate::routes::TransactionId;
 use crate::timeout::Timeout;
@@ -75,6 +76,7 @@ pub struct ArpEngine<W, H> {
     /// When a request of ours was last released.
     pub(super) progressed_at: Moment,
     pub(super) stall_check: StallCheck,
+    pub(super) told_service: Hurry,
 }
 
 impl Evidence<'_> {
@@ -102,6 +104,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             next_review: Moment::NEVER,
             progressed_at: Moment::PAST,
             stall_check: StallCheck::default(),
+            told_service: Hurry::default(),
         }
     }
 

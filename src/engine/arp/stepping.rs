@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use wire::Moment;
 
+use super::interface::ArpAction;
 use super::pause;
 use super::state::ArpEngine;
 use crate::judge::Evidence;
@@ -20,12 +21,22 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let next_expiry = self.expire_turns(evidence, polled_at, now);
         self.give_up_in_silence(evidence, now);
         let next_test = self.test_sas(evidence, polled_at, now);
+        if !self.turns.is_empty() {
+            self.hurry_service(evidence, now);
+        }
         self.dispatch(evidence, now);
 
         let pauses = self.queues.keys().map(|&port| pause::ends_at(evidence, port, now));
         let next_turn = pauses.filter(|&end| end > now).min().unwrap_or(Moment::NEVER);
         let next = (now + self.poll_interval()).min(next_expiry).min(next_test).min(next_turn).min(self.next_review);
         self.next_step = next.max(now + BRISK_POLL / 4);
+    }
+
+    /// In a job, this host's peers wait for its service just as it waits for theirs.
+    pub(super) fn hurry_service(&mut self, evidence: &Evidence, now: Moment) {
+        if self.told_service.is_due(evidence, self.shortest, now) {
+            self.actions.push_back(ArpAction::Hurry(self.shortest));
+        }
     }
 
     /// Call before adding work: an idle engine's time for the next step is out of date.

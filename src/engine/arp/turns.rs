@@ -36,6 +36,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         window.forget_if_idle(now);
         self.shortest = if self.is_idle() { timeout } else { self.shortest.min(timeout) };
         self.step_by(now + self.poll_interval());
+        self.hurry_service(evidence, now);
         if is_prompt(window, now) && !self.queues.contains_key(&port) {
             match window.traffic.queries().claim(question(&neighbour), self.room(evidence, port, now), now) {
                 Claim::Granted { lease, in_flight } => {
@@ -241,5 +242,17 @@ mod tests {
         rig.act();
         assert_eq!((&rig.released[..], rig.engine.is_idle()), (&[(0, 10, 2000), (0, 11, 2000)][..], true));
         assert_eq!(rig.window().traffic.queries().in_flight(), 0);
+    }
+
+    #[test]
+    fn the_service_hears_of_a_short_timeout_for_as_long_as_a_turn_lasts() {
+        let hurries = |mut rig: Rig, timeout_ms| {
+            rig.timeout = crate::Timeout(timeout_ms * crate::fixtures::MS);
+            rig.ask(9);
+            rig.run_to(150);
+            rig.hurries
+        };
+        assert_eq!(hurries(Rig::with_service(), 500), [0, 60, 120]);
+        assert!(hurries(Rig::with_service(), 2000).is_empty() && hurries(Rig::new(), 500).is_empty());
     }
 }

@@ -261,6 +261,6 @@ mod tests {
             .put(&served_key(9), tables::Entry::from_sa(Some(moved), rig.now, tables::Lifetime::ServiceTtl));
         rig.host.system().announce(key(9).ends.dgid);
         rig.run_to(100);
-        assert_eq!(rig.answers, [(6, 1, Ok(90))]);
+        assert_eq!(rig.answers, [(5, 1, Ok(90))]);
     }
 }

@@ -138,11 +138,14 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
 
 #[cfg(test)]
 mod tests {
-    use crate::fixtures::MS;
+    use tables::Lifetime;
+
+    use crate::fixtures::{MS, record};
     use crate::judge::Need;
-    use crate::routes::Caller;
     use crate::routes::rig::{Rig, peers, times};
+    use crate::routes::{Admission, Caller, Outcome};
     use crate::timeout::Timeout;
+    use crate::window::LARGEST;
 
     #[test]
     fn the_window_starts_at_one_and_doubles_with_each_round() {
@@ -232,5 +235,29 @@ mod tests {
         rig.ask_all([8, 9]);
         rig.run_to(200);
         assert_eq!((times(&rig.queries), peers(&rig.queries)), (vec![0, 56, 112, 168], vec![8, 9, 8, 8]));
+    }
+
+    #[test]
+    fn ids_that_ask_for_themselves_refill_a_large_window_when_half_of_it_is_free() {
+        let mut rig = Rig::new().warmed(LARGEST, 1);
+        let admissions: Vec<_> = (10..300).map(|peer| (peer, rig.ask(peer))).collect();
+        let refilled_at = admissions.into_iter().position(|(peer, admission)| {
+            let Admission::OwnQuery(query) = admission else { panic!("{peer} was held") };
+            rig.report(query, Outcome::Path(record(peer), Lifetime::Ttl));
+            !rig.own_queries.is_empty()
+        });
+        assert_eq!((refilled_at, rig.own_queries.len()), (Some(LARGEST / 2 - 1), LARGEST / 2));
+    }
+
+    #[test]
+    fn a_path_is_asked_for_once_another_process_has_given_it_up() {
+        let mut first = Rig::new().warmed(8, 20);
+        let mut second = first.sibling();
+        first.ask(9);
+        second.ask(9);
+        first.report(first.queries[0].id, Outcome::Abandoned);
+        drop(first.engine.abandon(&first.host.evidence(), first.now));
+        second.run_to(1);
+        assert_eq!(peers(&second.queries), [9]);
     }
 }

@@ -123,6 +123,10 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         if is_timed && now < self.times.next_step + READ_LATE {
             window.on_sample(now.since(query.left_at), query.in_flight, query.timeout, now);
         }
+        // A query that the service had to send again comes late, as one that queued does. The service can tell which.
+        if let Some(served) = evidence.services_window(key.ends.sgid).filter(|_| evidence.live_service(now).is_some()) {
+            window.open_to(served.size(now), now);
+        }
         let has_raced = asked_at <= evidence.voided_at(&key);
         if has_raced {
             let Some(path) = self.pending.get(&id_of(&key)) else { return };
@@ -327,5 +331,16 @@ mod tests {
             rig.reply(nth as usize);
         }
         assert_eq!(rig.answers, [(100, 1, Ok(9))]);
+    }
+
+    #[test]
+    fn a_late_reply_leaves_the_window_as_wide_as_the_services() {
+        let mut rig = Rig::with_service().warmed(8, 20);
+        let port = key(9).ends.sgid;
+        rig.host.system().traffic(port, rig.now).change_timing(rig.now, |timing| timing.window = 30);
+        rig.ask(9);
+        rig.run_to(150);
+        rig.reply(0);
+        assert_eq!(rig.window().size(rig.now), 30);
     }
 }

@@ -44,7 +44,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                 self.actions.push_back(Action::AskItself(query, who));
             }
             None => {
-                self.hurry_service(evidence, timeout, now);
+                self.actions.extend(self.told_service.is_due(evidence, timeout, now).then_some(Action::Hurry(timeout)));
                 let query = self.begin(evidence, key, Purpose::Query, Some(slot), timeout, now);
                 self.actions.push_back(Action::Ask(query, key, how));
             }
@@ -59,16 +59,6 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// that, so it is only for an SA that is prompt, with nothing in between.
     pub(super) fn may_ask_itself(&self, evidence: &Evidence, key: &PathKey, timeout: Timeout, now: Moment) -> bool {
         evidence.window(key.ends.sgid, now).is_prompt(timeout, now) && evidence.live_service(now).is_none()
-    }
-
-    /// The kernel does not tell the service a caller's timeout, so we do if it is shorter than usual.
-    fn hurry_service(&mut self, evidence: &Evidence, timeout: Timeout, now: Moment) {
-        let (told, told_at) = self.times.told_service;
-        let is_news = timeout < told || now.since(told_at) > Timeout::SHORTEST_AT_SERVICE.hurry_lifetime() / 2;
-        if timeout < Timeout::USUAL && is_news && evidence.live_service(now).is_some() {
-            self.times.told_service = (timeout, now);
-            self.actions.push_back(Action::Hurry(timeout));
-        }
     }
 
     /// Without a slot, the transaction is outside the window.

@@ -9,6 +9,7 @@ use wire::Moment;
 use super::interface::Action;
 use super::pending::{PathId, PendingPaths, Queues};
 use super::transactions::Transaction;
+use crate::hurry::Hurry;
 use crate::judge::Evidence;
 use crate::probe_timer::ProbeTimer;
 use crate::timeout::Timeout;
@@ -30,6 +31,7 @@ pub struct RouteEngine<W, H> {
     /// Among the held requests. One that has left counts until the next full review.
     pub(super) shortest_held: Timeout,
     pub(super) probe_timer: ProbeTimer,
+    pub(super) told_service: Hurry,
     /// Whether the next transaction is for the newest path in its queue, or for the oldest.
     pub(super) takes_newest: bool,
     /// Whether the next free slot is reserved for this process.
@@ -48,8 +50,6 @@ pub(super) struct Times {
     pub next_review: Moment,
     /// After an unreadable reply, ids ask for themselves until then.
     pub stands_aside_until: Moment,
-    /// In a library, the short timeout that it last told the service of, and when.
-    pub told_service: (Timeout, Moment),
     /// In the service, a short timeout that it has been told of, and until when it heeds that.
     pub hurry: (Timeout, Moment),
 }
@@ -67,6 +67,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             announcements_read: [0; 2],
             shortest_held: Timeout::USUAL,
             probe_timer: ProbeTimer::default(),
+            told_service: Hurry::default(),
             takes_newest: false,
             has_reservation: false,
             listener_delay: Duration::ZERO,

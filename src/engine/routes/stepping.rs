@@ -94,7 +94,9 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             _ if self.has_reservation => SLOW_POLL,
             _ => batch,
         };
-        (now.since(self.times.last_request) / 8).max(BRISK_POLL * paths / 2).clamp(BRISK_POLL, longest)
+        // With nothing of our own in flight, looking is the only way to hear of an answer.
+        let shortest = if self.transactions.is_empty() { BRISK_POLL / 2 } else { BRISK_POLL };
+        (now.since(self.times.last_request) / 16).max(BRISK_POLL * paths / 2).clamp(shortest, longest)
     }
 
     pub(super) fn next_full_review(&self, now: Moment) -> Moment {
@@ -170,7 +172,7 @@ mod tests {
             rig.ask_all(10..10 + paths);
             rig.engine.poll_interval(START + waited_ms * MS).as_millis()
         };
-        assert_eq!([0, 40, 1000].map(|waited| interval(1, waited, 2000)), [1, 5, 10]);
+        assert_eq!([0, 40, 1000].map(|waited| interval(1, waited, 2000)), [1, 2, 10]);
         assert_eq!([8, 100, 1000].map(|paths| interval(paths, 0, 2000)), [4, 25, 50]);
         assert_eq!([100, 800].map(|timeout| interval(1000, 0, timeout)), [10, 20]);
     }

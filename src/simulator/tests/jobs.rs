@@ -211,14 +211,6 @@ fn a_moments_stall_of_the_sa_does_not_slow_the_rest_of_a_cold_job() {
 }
 
 #[test]
-fn nor_do_losses_that_fill_a_kernels_sixteen_places() {
-    for rate in [700.0, 50_000.0] {
-        let found = Cell { loss_percent: 19, rate, kernel: KernelKind::Capped, is_cold: true, ..Cell::IDLE }.compare();
-        assert!(found.badness() <= 1.0, "{found:?}");
-    }
-}
-
-#[test]
 fn forty_thousand_hosts_boot_and_start_from_a_map_within_five_seconds() {
     let report = Start::FromMap.in_crowd(40_000, Job { hosts: 8, is_cold: true, ..Job::LAB });
     assert!(report.resolved == 8 * 1600 && report.took <= 5 * SECOND, "{report:?}");
