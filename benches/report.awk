@@ -18,6 +18,11 @@ function quantile(row, who, q,    sorted, i, j) {
 }
 
 function median(row, who) { return quantile(row, who, 0.5) }
+function mean(row, who,    i, sum) {
+    median(row, who)
+    for (i = 1; i <= count[row, who]; i++) sum += samples[row, who, i]
+    return sum / count[row, who]
+}
 function number(value) { return sprintf(value >= 100 || value == int(value) ? "%.0f" : value >= 10 ? "%.1f" : "%.2f", value) }
 
 function cell(row, who) {
@@ -56,8 +61,9 @@ function job_head(first) {
     print "| " first " | Routes of 1,600 | SA queries | Seconds | Cold: routes | SA queries | Seconds |\n|---|---|---|---|---|---|---|"
 }
 
+# Stock's cold queries fall into two groups, either of which a median may be in. So the lab's figure is the mean.
 function agreement(title, row, who,    lab, model) {
-    lab = median(row, who)
+    lab = mean(row, who)
     model = median("model_" row, who)
     target("Simulator / lab: " title " (" number(model) " / " number(lab) "), % off", percent_off(model, lab), "at most", 25)
 }
@@ -108,7 +114,7 @@ function adversity() {
     print "\n### Slow, lossy and silent SAs, measured in the lab\n"
     print "| Situation | Stock: routes | ms | Ours: routes | ms |\n|---|---|---|---|---|"
     adverse("bursts_of_128", "Idle SA, 1,000 peers in bursts of 128")
-    adverse("burst_of_1000", "Idle SA, 1,000 peers at once")
+    adverse("routes_of_2000", "Idle SA, 2,000 routes at once, their addresses not timed")
     adverse("slow_and_lossy", "Replies take 600 ms and a tenth are lost, 200 peers")
     adverse("half_lost", "Half are lost at random, 200 peers")
     adverse("short_timeout", "Replies take 300 ms, timeout 500 ms, 200 peers")
@@ -184,7 +190,7 @@ function targets(    n) {
         target("Uncached, " many[n] " ids / stock. " shape_titles[n], ratio(shapes[n] "_" many[n] "_first", "ours", "stock"), "at most", 1.15)
     target("20,000 uncached ids in one process / stock", ratio("all_20000_first", "ours", "stock"), "at most", 1.25)
     target("Uncached routes in bursts of 128 / stock", ratio("bursts_of_128_ms", "ours", "stock"), "at most", 1.25)
-    target("1,000 uncached routes at once / stock", ratio("burst_of_1000_ms", "ours", "stock"), "at most", 1.25)
+    target("2,000 uncached routes at once / stock", ratio("routes_of_2000_ms", "ours", "stock"), "at most", 1.25)
     target("Route that needs a probe / stock", ratio("probed", "ours", "stock"), "at most", 1)
     target("Confirmed route / setting a known path", ratio("warm", "ours", "floor"), "at most", 1.1)
     target("Confirmed route: stock / ours", ratio("warm", "stock", "ours"), "at least", 8)
@@ -210,6 +216,7 @@ function targets(    n) {
         if (n <= 4) agreement(labels[n] ", cold: queries", "cold_queries", contenders[n])
         if (n >= 4) agreement(labels[n] ", neighbours known: seconds", "known_seconds", contenders[n])
     }
+    target("Of 1,000 random cells of the simulated grid, those outside its bounds", median("grid", "worse"), "at most", 0)
     target("Random cells within 25% of the lab", agreeing_cells, "at least", 20)
 }
 

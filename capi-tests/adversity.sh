@@ -22,7 +22,7 @@ case_short_timeout() { sa 'latency 300'; contender rank 4 200 500; }
 case_reply_after_the_timeout() { sa 'latency 120'; contender rank 4 1 100; }
 case_first_query_lost() { sa 'latency 300' 'lose-next 1'; contender rank 4 1 2000; }
 case_bursts_of_128() { contender rank 4 1000 2000 burst=128; }
-case_burst_of_1000() { contender rank 4 1000 2000 gap=0; }
+case_routes_of_2000() { contender rank 4 2000 2000 gap=0 ports=2 routes-only; }
 
 case_silent_beside_short_lives() {
     local before

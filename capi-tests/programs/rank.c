@@ -2,13 +2,15 @@
  * rank FIRST COUNT TIMEOUT_MS [OPTION...]: one process of a job. From an event loop, it resolves the
  * address and then the route of COUNT nodes, all at once. If GATE names a pipe, it first waits for its end.
  *
- *   N        connects to this port
- *   gap=MS   asks for the routes this far apart, and fetches none until it has asked for all
- *   stop     the same, and stops itself before it fetches any
- *   burst=N  has at most N peers in progress, and begins the next N when those have ended
- *   sync     takes one peer at a time, on synchronous ids
- *   hurried  gives addresses a timeout under 2 s too
- *   known    sets a made-up path in place of each route, which is the least that any cache could do
+ *   N            connects to this port
+ *   ports=N      takes COUNT / N nodes, each with N port numbers
+ *   gap=MS       asks for the routes this far apart, and fetches none until it has asked for all
+ *   stop         the same, and stops itself before it fetches any
+ *   routes-only  with a gap, leaves the addresses out of the whole time
+ *   burst=N      has at most N peers in progress, and begins the next N when those have ended
+ *   sync         takes one peer at a time, on synchronous ids
+ *   hurried      gives addresses a timeout under 2 s too
+ *   known        sets a made-up path in place of each route, which is the least that any cache could do
  *
  * Prints the digest that `peers` would, the counts, the whole time, and the longest wait for one route.
  */
@@ -22,13 +24,13 @@ struct peer {
 	int events;
 };
 
-static int timeout_ms, address_timeout_ms, port = 7000, gap_ms = -1, resolved, timed_out, failed;
+static int first_node, timeout_ms, address_timeout_ms, port = 7000, ports = 1, gap_ms = -1, resolved, timed_out, failed;
 static bool knows_paths, stops;
-static double longest;
+static double longest, first_asked;
 
-static void begin(struct peer *peer, struct rdma_event_channel *channel, int node)
+static void begin(struct peer *peer, struct rdma_event_channel *channel, int nth)
 {
-	struct sockaddr_storage address = node_address(node, port);
+	struct sockaddr_storage address = node_address(first_node + nth / ports, port + nth % ports);
 
 	CHECK(!rdma_create_id(channel, &peer->id, peer, RDMA_PS_TCP));
 	CHECK(!rdma_resolve_addr(peer->id, NULL, (void *)&address, address_timeout_ms) || !channel);
@@ -52,22 +54,22 @@ static void end(const struct rdma_cm_event *event)
 		longest = now_ms() - peer->asked;
 }
 
-static void resolve_one(struct peer *peer, int node)
+static void resolve_one(struct peer *peer, int nth)
 {
-	begin(peer, NULL, node);
+	begin(peer, NULL, nth);
 	CHECK(peer->id->event);
 	if (peer->id->event->event == RDMA_CM_EVENT_ADDR_RESOLVED)
 		ask(peer);
 	end(peer->id->event);
 }
 
-static void resolve_all(struct peer *peers, int count, struct rdma_event_channel *channel, int first_node)
+static void resolve_all(struct peer *peers, int count, struct rdma_event_channel *channel, int first)
 {
 	int addressed = 0, goal = resolved + timed_out + failed + count;
 	struct rdma_cm_event event;
 
 	for (int i = 0; i < count; i++)
-		begin(&peers[i], channel, first_node + i);
+		begin(&peers[i], channel, first + i);
 	while (resolved + timed_out + failed < goal) {
 		CHECK(next_event(channel, 60000, &event) >= 0);
 		if (event.event != RDMA_CM_EVENT_ADDR_RESOLVED) {
@@ -75,11 +77,13 @@ static void resolve_all(struct peer *peers, int count, struct rdma_event_channel
 		} else if (gap_ms < 0 && !stops) {
 			ask(event.id->context);
 		} else if (++addressed == count) {
+			first_asked = now_ms();
 			for (int i = 0; i < count; i++) {
 				ask(&peers[i]);
 				if (!i)
 					fputs("asking\n", stderr);
-				usleep(stops ? 0 : gap_ms * 1000);
+				if (gap_ms > 0)
+					usleep(gap_ms * 1000);
 			}
 			CHECK(!stops || !raise(SIGSTOP));
 		}
@@ -92,12 +96,12 @@ int main(int argc, char **argv)
 	bool is_synchronous = has_word(argv, "sync");
 	unsigned long digest = 0;
 	struct rdma_cm_event event;
-	int first, count, burst;
+	int count, burst;
 	struct peer *peers;
 	double began;
 
 	CHECK(argc > 3 && channel);
-	first = atoi(argv[1]);
+	first_node = atoi(argv[1]);
 	burst = count = atoi(argv[2]);
 	timeout_ms = atoi(argv[3]);
 	address_timeout_ms = timeout_ms > 2000 || has_word(argv, "hurried") ? timeout_ms : 2000;
@@ -106,6 +110,7 @@ int main(int argc, char **argv)
 	for (int i = 4; i < argc; i++) {
 		sscanf(argv[i], "%d", &port);
 		sscanf(argv[i], "gap=%d", &gap_ms);
+		sscanf(argv[i], "ports=%d", &ports);
 		sscanf(argv[i], "burst=%d", &burst);
 	}
 	CHECK((peers = calloc(count, sizeof(*peers))));
@@ -114,11 +119,11 @@ int main(int argc, char **argv)
 	began = now_ms();
 	for (int i = 0; i < count; i += is_synchronous ? 1 : burst) {
 		if (is_synchronous)
-			resolve_one(&peers[i], first + i);
+			resolve_one(&peers[i], i);
 		else
-			resolve_all(peers + i, count - i < burst ? count - i : burst, channel, first + i);
+			resolve_all(peers + i, count - i < burst ? count - i : burst, channel, i);
 	}
-	began = now_ms() - began;
+	began = now_ms() - (has_word(argv, "routes-only") ? first_asked : began);
 
 	CHECK(next_event(channel, 0, &event) < 0);
 	for (int i = 0; i < count; i++)

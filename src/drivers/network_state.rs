@@ -194,23 +194,28 @@ impl NetworkState {
     }
 
     /// Reports the known neighbours on the link and in the family of this one, until it has seen `most` of any state.
+    /// They come in batches, since a process may have little memory to spare.
     pub fn known_beside(
         mut self,
         neighbour: &Neighbour,
         most: usize,
-        mut report: impl FnMut(IpAddr),
+        mut report: impl FnMut(&[IpAddr]),
     ) -> io::Result<()> {
-        let (index, mut fixed) = (neighbour.link.index, [0; NEIGHBOUR]);
+        const BATCH: usize = 480;
+        let (index, mut fixed, mut known) = (neighbour.link.index, [0; NEIGHBOUR], Vec::with_capacity(BATCH));
         fixed[0] = family_and_bytes(neighbour.ip).0;
         self.send(libc::RTM_GETNEIGH, NLM_F_DUMP, &fixed, &[(libc::NDA_IFINDEX, index.as_bytes())])?;
         self.read_dump(libc::RTM_NEWNEIGH, most, |message| {
-            if field(message, 4) == Some(index)
-                && NeighbourState::of(message).is_known()
-                && let Some(Ok(ip)) = attribute(message, NEIGHBOUR, libc::NDA_DST).map(parse_ip)
-            {
-                report(ip);
+            if field(message, 4) == Some(index) && NeighbourState::of(message).is_known() {
+                known.extend(attribute(message, NEIGHBOUR, libc::NDA_DST).and_then(|value| parse_ip(value).ok()));
             }
-        })
+            if known.len() == BATCH {
+                report(&known);
+                known.clear();
+            }
+        })?;
+        report(&known);
+        Ok(())
     }
 
     /// The index of the link that has this address of the host's.

@@ -26,7 +26,8 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn open() -> io::Result<Self> {
+    /// The kernel compiles each new filter, so it saves time to name the first address here.
+    pub fn open(first: IpAddr) -> io::Result<Self> {
         const IPV6_RULE: i32 = 1 << 18;
         let groups = libc::RTMGRP_LINK
             | libc::RTMGRP_NEIGH
@@ -38,9 +39,10 @@ impl Monitor {
             | IPV6_RULE;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
-        attach_filter(socket.as_fd(), &netlink_filter::program(&BTreeSet::new()))?;
+        let stems = BTreeSet::from([netlink_filter::stem(first)]);
+        attach_filter(socket.as_fd(), &netlink_filter::program(&stems))?;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups as u32))?;
-        Ok(Self { socket: Descriptor::new(socket)?, stems: BTreeSet::new() })
+        Ok(Self { socket: Descriptor::new(socket)?, stems })
     }
 
     pub fn watch(&mut self, ip: IpAddr) -> io::Result<()> {
@@ -135,7 +137,7 @@ mod tests {
 
     #[test]
     fn the_kernel_takes_the_filter_for_any_number_of_addresses() {
-        let mut monitor = Monitor::open().unwrap();
+        let mut monitor = Monitor::open([0; 4].into()).unwrap();
         (0..300u32).for_each(|stem| monitor.watch(std::net::Ipv4Addr::from_bits(stem << 16).into()).unwrap());
     }
 }

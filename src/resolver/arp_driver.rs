@@ -45,7 +45,7 @@ impl ArpDriver {
         can_release: impl FnOnce() -> bool,
     ) -> ArpAdmission {
         if self.monitor.is_none() {
-            self.monitor = Monitor::open().ok();
+            self.monitor = Monitor::open(request.neighbour.ip).ok();
             self.private_ids.open_channel();
             caches.neighbours.socket.keep_open();
         }

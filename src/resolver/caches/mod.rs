@@ -2,6 +2,7 @@
 
 mod all;
 mod attachments;
+mod cleared;
 mod counting;
 mod freshness;
 mod hosts_file;

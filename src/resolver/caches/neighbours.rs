@@ -18,6 +18,7 @@ use tables::{Table, hash};
 use wire::{Gid, Moment, PKey, SockAddr, ip_words};
 use zerocopy::transmute;
 
+use super::cleared::{ClearedAddresses, Place, Span};
 use super::freshness::Freshness;
 use super::namespace::Namespace;
 use super::network_socket::NetworkSocket;
@@ -27,17 +28,8 @@ const BEFORE_BULK: usize = 8;
 /// About how many entries of a bulk read cost what one question does.
 const BULK_PER_QUESTION: usize = 128;
 
-/// How much of an address an entry is for.
-#[derive(Clone, Copy)]
-enum Span {
-    Host,
-    /// All that share its first 24 bits, or 64 in IPv6.
-    Network,
-}
-
 pub struct Neighbours {
-    /// When each address was found to need no turn, by a hash.
-    cleared: Table<'static, 1, 1>,
+    cleared: ClearedAddresses,
     /// By namespace and index: the port, the pkey if it is IPoIB, and when that was read.
     links: Table<'static, 2, 4>,
     found_known: AtomicUsize,
@@ -49,7 +41,7 @@ pub struct Neighbours {
 
 impl Neighbours {
     pub fn new(ttl: Duration) -> io::Result<Self> {
-        let (cleared, links) = (private_table(&[1 << 7, 1 << 11, 1 << 14])?, private_table(&[32])?);
+        let (cleared, links) = (ClearedAddresses::new()?, private_table(&[32])?);
         let (found_known, ports_read_at, has_no_sa, socket) = Default::default();
         Ok(Self { cleared, links, found_known, ports_read_at, has_no_sa, ttl, socket })
     }
@@ -59,11 +51,10 @@ impl Neighbours {
     pub fn is_cleared(&self, freshness: &Freshness, source: &SockAddr, destination: &SockAddr) -> bool {
         let Some(ip) = destination.ip() else { return true };
         let (now, origin) = (clock::coarse(), origin(source, destination));
-        let is_fresh = |at| self.is_fresh(freshness, Moment(at), now);
-        [Span::Host, Span::Network]
-            .iter()
-            .any(|&span| self.cleared.get(&key(origin, ip, span)).is_some_and(|[at]| is_fresh(at)))
-            || self.has_no_sa.load(Relaxed) && is_fresh(self.ports_read_at.load(Relaxed))
+        let is_fresh = |at| self.is_fresh(freshness, at, now);
+        self.cleared.has(Place::of(origin, ip, Span::Host), is_fresh)
+            || self.cleared.has(Place::of(origin, ip, Span::Network), is_fresh)
+            || self.has_no_sa.load(Relaxed) && is_fresh(Moment::load(&self.ports_read_at))
     }
 
     /// The neighbour that the kernel would have to ask for, if it is on IPoIB. `None` also where the kernel would
@@ -86,14 +77,16 @@ impl Neighbours {
         ip: IpAddr,
     ) -> Option<Neighbour> {
         let (now, origin) = (clock::now(), origin(source, destination));
-        let clear = |ip, span| self.cleared.put(&key(origin, ip, span), &[now.0]);
+        let is_fresh = |at| self.is_fresh(freshness, at, now);
+        let clear =
+            |ips: &[IpAddr], span| self.cleared.add(ips.iter().map(|&ip| Place::of(origin, ip, span)), is_fresh, now);
         let route = network.route(source, destination).ok()?;
         if !route.is_to_peer {
-            clear(ip, Span::Host);
+            clear(&[ip], Span::Host);
             return None;
         }
         let Some(link) = self.link(freshness, network, route.link, now).filter(|_| route.gateway.is_none()) else {
-            clear(ip, Span::Network);
+            clear(&[ip], Span::Network);
             self.read_ports(freshness, now);
             return None;
         };
@@ -103,14 +96,15 @@ impl Neighbours {
                 self.found_known.store(0, Relaxed);
                 return Some(neighbour);
             }
-            Ok(NeighbourState::Known | NeighbourState::Permanent) => clear(ip, Span::Host),
-            Err(_) => clear(ip, Span::Network),
+            Ok(NeighbourState::Known | NeighbourState::Permanent) => clear(&[ip], Span::Host),
+            Err(_) => clear(&[ip], Span::Network),
         }
         let in_a_row = self.found_known.fetch_add(1, Relaxed) + 1;
         if in_a_row >= BEFORE_BULK && in_a_row.is_power_of_two() {
             // A dump that is cut short leaves its socket useless.
             let most = in_a_row * BULK_PER_QUESTION;
-            let _ = NetworkState::open().and_then(|own| own.known_beside(&neighbour, most, |ip| clear(ip, Span::Host)));
+            let _ =
+                NetworkState::open().and_then(|own| own.known_beside(&neighbour, most, |ips| clear(ips, Span::Host)));
         }
         None
     }
@@ -149,15 +143,4 @@ impl Neighbours {
 fn origin(source: &SockAddr, destination: &SockAddr) -> u64 {
     let [high, low] = source.ip().map_or([0; 2], ip_words);
     hash(&[Namespace::current().0, high, low, destination.link_scope().unwrap_or(0).into()])
-}
-
-#[inline(always)]
-fn key(origin: u64, ip: IpAddr, span: Span) -> [u64; 1] {
-    let [high, low] = ip_words(ip);
-    let low = match (span, ip) {
-        (Span::Host, _) => low,
-        (Span::Network, IpAddr::V4(_)) => low >> 8,
-        (Span::Network, IpAddr::V6(_)) => 0,
-    };
-    [hash(&[origin, high, low, span as u64])]
 }

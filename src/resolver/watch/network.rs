@@ -19,7 +19,7 @@ pub struct Network {
 impl Network {
     /// Call before asking the kernel about an address.
     pub fn expect(&mut self, ip: IpAddr) -> io::Result<()> {
-        let monitor = self.monitor.take().map_or_else(Monitor::open, Ok)?;
+        let monitor = self.monitor.take().map_or_else(|| Monitor::open(ip), Ok)?;
         self.monitor.insert(monitor).watch(ip)?;
         self.neighbours.expect(ip);
         Ok(())
