@@ -216,7 +216,8 @@ function targets(    n) {
         if (n <= 4) agreement(labels[n] ", cold: queries", "cold_queries", contenders[n])
         if (n >= 4) agreement(labels[n] ", neighbours known: seconds", "known_seconds", contenders[n])
     }
-    target("Of 1,000 random cells of the simulated grid, those outside its bounds", median("grid", "worse"), "at most", 0)
+    target("Simulated grid: of " median("grid_cells", "known") " cells with neighbours known, those outside its bounds", median("grid_worse", "known"), "at most", 0)
+    target("Simulated grid: of " median("grid_cells", "cold") " cold cells, those outside its bounds", median("grid_worse", "cold"), "at most", 0)
     target("Random cells within 25% of the lab", agreeing_cells, "at least", 20)
 }
 

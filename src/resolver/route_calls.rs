@@ -100,10 +100,8 @@ impl RouteCalls {
     /// A waiting id's route event has been fetched.
     pub fn ended(self, handle: u32, result: Result<PathRecord, i32>) {
         let mut work = self.0.lock();
-        work.ids().take_fetched(
-            handle,
-            result.map_or_else(Outcome::of_route_error, |path| Outcome::Path(path, Lifetime::Ttl)),
-        );
+        work.ids()
+            .end_wait(handle, result.map_or_else(Outcome::of_route_error, |path| Outcome::Path(path, Lifetime::Ttl)));
         work.act();
     }
 

@@ -187,10 +187,12 @@ impl Comparison {
     }
 }
 
-/// So many cells of the grid, the worst first.
-pub fn survey(cells: usize, seed: u64) -> Vec<Comparison> {
+/// So many cells of the grid, the worst first. Those of over `most_ids` ids, which take the longest, are passed over.
+pub fn survey(cells: usize, seed: u64, most_ids: usize) -> Vec<Comparison> {
     let mut random = Rng::with_seed(seed);
-    let mut all: Vec<_> = (0..cells).map(|_| Cell::draw(&mut random).compare()).collect();
+    let drawn = std::iter::repeat_with(|| Cell::draw(&mut random));
+    let fits = |cell: &Cell| cell.hosts() * cell.processes * cell.peers <= most_ids;
+    let mut all: Vec<_> = drawn.filter(fits).take(cells).map(Cell::compare).collect();
     all.sort_by(|a, b| b.badness().total_cmp(&a.badness()));
     all
 }

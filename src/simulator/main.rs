@@ -6,6 +6,8 @@ use simulator::start::{self, FIRST_PEER_IN_LAB, Start};
 use simulator::{Contender, SaTraits, week};
 
 const WEEK_HOSTS: usize = 8;
+/// Not the one that the tests use.
+const GRID_SEED: u64 = 100;
 const CONTENDERS: [(&str, Start); 6] = [
     ("stock", Start::Plain(Contender::Stock)),
     ("ibacm", Start::Plain(Contender::Ibacm)),
@@ -41,7 +43,8 @@ fn print_cells_for_lab(seed: u64) {
 
 /// `simulate CELLS SEED` prints the cells of the grid that are worse than stock allows.
 fn print_grid(cells: usize, seed: u64) {
-    let worse: Vec<_> = grid::survey(cells, seed).into_iter().filter(|found| found.badness() > 1.0).collect();
+    let worse: Vec<_> =
+        grid::survey(cells, seed, usize::MAX).into_iter().filter(|found| found.badness() > 1.0).collect();
     for found in &worse {
         println!("routes {:.2}, time {:.2}: {found:?}", found.lack_of_routes(), found.lateness());
     }
@@ -49,6 +52,12 @@ fn print_grid(cells: usize, seed: u64) {
 }
 
 fn print_figures() {
+    let surveyed = grid::survey(1000, GRID_SEED, 2000);
+    for (name, is_cold) in [("known", false), ("cold", true)] {
+        let cells = surveyed.iter().filter(|found| found.cell.is_cold == is_cold);
+        println!("grid_cells {name} {}", cells.clone().count());
+        println!("grid_worse {name} {}", cells.filter(|found| found.badness() > 1.0).count());
+    }
     for (name, start) in CONTENDERS {
         for (row, is_cold) in [("model_known", false), ("model_cold", true)] {
             print_job(row, name, 1, start.in_lab(SaTraits::at_rate(50.0), Job { is_cold, ..Job::LAB }));

@@ -8,7 +8,7 @@ use wire::{Gid, Moment};
 use super::pending::{Queue, id_of};
 use super::state::RouteEngine;
 use super::stepping::SLOW_POLL;
-use super::transactions::{Purpose, Transaction};
+use super::transactions::Purpose;
 use crate::judge::Evidence;
 
 /// A process renews its reservation each time that it polls, so this allows it to miss two polls.
@@ -37,13 +37,6 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
                 blocked_port = Some(port);
             }
         }
-    }
-
-    /// While replies come quickly, a large window is refilled only when half of it is free, or at the next step.
-    /// Queries that leave one by one each wake the kernel's workers.
-    pub(super) fn awaits_more_room(&self, evidence: &Evidence, ended: &Transaction, now: Moment) -> bool {
-        let half = || evidence.window(ended.key.ends.sgid, now).size(now) / 2;
-        ended.purpose == Purpose::OwnQuery && self.is_batch() && self.transactions.len() > half()
     }
 
     /// False if the window was full before the queue's end.
@@ -138,14 +131,11 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
 
 #[cfg(test)]
 mod tests {
-    use tables::Lifetime;
-
-    use crate::fixtures::{MS, record};
+    use crate::fixtures::MS;
     use crate::judge::Need;
     use crate::routes::rig::{Rig, peers, times};
-    use crate::routes::{Admission, Caller, Outcome};
+    use crate::routes::{Caller, Outcome};
     use crate::timeout::Timeout;
-    use crate::window::LARGEST;
 
     #[test]
     fn the_window_starts_at_one_and_doubles_with_each_round() {
@@ -235,18 +225,6 @@ mod tests {
         rig.ask_all([8, 9]);
         rig.run_to(200);
         assert_eq!((times(&rig.queries), peers(&rig.queries)), (vec![0, 56, 112, 168], vec![8, 9, 8, 8]));
-    }
-
-    #[test]
-    fn ids_that_ask_for_themselves_refill_a_large_window_when_half_of_it_is_free() {
-        let mut rig = Rig::new().warmed(LARGEST, 1);
-        let admissions: Vec<_> = (10..300).map(|peer| (peer, rig.ask(peer))).collect();
-        let refilled_at = admissions.into_iter().position(|(peer, admission)| {
-            let Admission::OwnQuery(query) = admission else { panic!("{peer} was held") };
-            rig.report(query, Outcome::Path(record(peer), Lifetime::Ttl));
-            !rig.own_queries.is_empty()
-        });
-        assert_eq!((refilled_at, rig.own_queries.len()), (Some(LARGEST / 2 - 1), LARGEST / 2));
     }
 
     #[test]

@@ -68,9 +68,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             if self.pending.get(&id_of(&key)).is_some() || will_never_be_heard {
                 self.pending.forget_asked();
             }
-            if !self.awaits_more_room(evidence, &transaction, now) {
-                self.dispatch(evidence, now);
-            }
+            self.dispatch(evidence, now);
         }
     }
 

@@ -28,7 +28,7 @@ const REVIEW_INTERVAL_PER_REQUEST: Duration = Duration::from_micros(25);
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// Every reply that had come by `polled_at` has been reported. A loaded host may have stalled since then.
     pub fn step(&mut self, evidence: &Evidence, polled_at: Moment, now: Moment) {
-        if now < self.times.next_step && self.is_batch() {
+        if now < self.times.next_step && self.transactions.len() > BATCH {
             self.review_announced(evidence, now);
             self.times.last_step = polled_at;
             return self.dispatch(evidence, now);
@@ -70,10 +70,6 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     pub fn table_changed(&mut self, now: Moment) {
         self.times.next_review = now;
         self.step_by(now);
-    }
-
-    pub(super) fn is_batch(&self) -> bool {
-        self.transactions.len() > BATCH
     }
 
     /// Call before adding work: an idle engine's time for the next step is out of date.

@@ -78,10 +78,6 @@ impl Ids<'_> {
 
     /// Reports the replies that the kernel has for ids, whose program may not fetch the events for a long time.
     pub fn collect_replies(&mut self) {
-        // A program that is fetching them at a good pace tells us itself, and spares us the system calls.
-        if 4 * std::mem::take(&mut self.waiting.fetched) > self.waiting.asking.len() {
-            return;
-        }
         let mut open = None;
         // Some kernels show a path while they are still copying it.
         let mut settled = |id: &WaitingId| {

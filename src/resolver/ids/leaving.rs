@@ -18,12 +18,6 @@ impl Ids<'_> {
         Some(id)
     }
 
-    /// The program has fetched this id's route event.
-    pub fn take_fetched(&mut self, handle: u32, outcome: Outcome) {
-        self.waiting.fetched += 1;
-        self.end_wait(handle, outcome);
-    }
-
     /// Returns the id if it has yet to get its event.
     pub fn let_go(&mut self, address: usize, handle: u32, is_synchronous: bool) -> Option<WaitingId> {
         if !self.waiting.has(address, handle) {

@@ -54,8 +54,6 @@ pub struct WaitingIds {
     pub(super) asking: BTreeMap<TransactionId, u32>,
     pub(super) turned_away: Vec<u32>,
     last_held: u32,
-    /// How many route events the program has fetched since the helper last looked for replies.
-    pub(super) fetched: usize,
     /// The twins' events that have been fetched and not acknowledged, each with its id, by their addresses.
     pub(super) unacknowledged: BTreeMap<usize, usize>,
 }
