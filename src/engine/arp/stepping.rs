@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use wire::Moment;
 
+use super::answers::IPOIB_TIMEOUT;
 use super::interface::ArpAction;
 use super::pause;
 use super::state::ArpEngine;
@@ -34,8 +35,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 
     /// In a job, this host's peers wait for its service just as it waits for theirs.
     pub(super) fn hurry_service(&mut self, evidence: &Evidence, now: Moment) {
-        if self.told_service.is_due(evidence, self.shortest, now) {
-            self.actions.push_back(ArpAction::Hurry(self.shortest));
+        let timeout = self.shortest.min(IPOIB_TIMEOUT);
+        if self.told_service.is_due(evidence, timeout, now) {
+            self.actions.push_back(ArpAction::Hurry(timeout));
         }
     }
 
