@@ -123,6 +123,7 @@ function adversity() {
     adverse("silent_beside_short_lives", "Silent SA, while other processes come and go")
     adverse("peers_ignore_probes", "1,000 cached peers ignore probes")
     adverse("service_query_lost", "Service: one query is lost, timeout 500 ms")
+    adverse("service_slow_and_lossy", "Service: replies take 600 ms and 19% are lost, 200 peers")
     adverse("service_peer_ignores_probes", "Service: the peer ignores probes, timeout 100 ms")
     adverse("service_table_dropped", "Service: its table is dropped, 1,000 peers")
     adverse("service_dead_peers", "Service: a tenth of 1,000 peers are down")

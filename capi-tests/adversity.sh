@@ -46,6 +46,7 @@ case_peers_ignore_probes() {
 }
 
 case_service_query_lost() { with_no_table 'drop topology'; sa 'lose-next 1'; contender rank 4 1 500; }
+case_service_slow_and_lossy() { with_no_table 'drop topology'; sa 'latency 600' 'lose-percent 19'; contender rank 4 200 2000; }
 case_service_table_dropped() { with_no_table; contender rank 4 1000 2000; }
 
 case_service_peer_ignores_probes() {

@@ -28,6 +28,19 @@ test_a_route_goes_ahead_of_another_users_job() {
     at_most "$(count)" 900
 }
 
+test_a_peer_that_has_died_unheard_is_asked_about_by_the_service_and_the_kernel() {
+    with_a_full_table
+    sa 'drop report'
+    peers_are down 10 10
+    eventually has_no_path 10
+    reset_count
+    has "$(contender rank 10 1 20000)" 'failed=1 '
+    at_most "$(count)" 3
+    (($(calls_seen) > 0))
+    peers_are up 10 10
+    eventually has_path 10
+}
+
 test_rdma_client_connects_though_its_first_query_is_lost() {
     sa 'latency 300' 'lose-next 1'
     pair rdma_server rdma_client -s server

@@ -34,8 +34,10 @@ impl Upkeep {
                 );
                 self.fetch(table, now);
                 if self.topology == Topology::Told {
-                    self.awaited_tables =
-                        Some(AwaitedTables { count: self.table_requests().len(), until: now + TABLE_WAIT });
+                    // An SA that has answered so many later queries and not the last table will drop this one too.
+                    let was_dropped = self.awaited_tables.as_ref().is_some_and(|last| last.count != 0);
+                    let until = if was_dropped { now } else { now + TABLE_WAIT };
+                    self.awaited_tables = Some(AwaitedTables { count: self.table_requests().len(), until });
                 }
             }
         }
@@ -200,13 +202,20 @@ mod tests {
     fn misses_that_cost_what_a_table_does_bring_it_forward_and_it_is_awaited() {
         let mut rig = Rig::settled(Sa::new());
         assert!(!rig.upkeep.awaits_table(rig.now));
-        assert_eq!([(); 2].map(|()| misses_to_fetch(&mut rig)), [Some(256); 2]);
+        assert_eq!(misses_to_fetch(&mut rig), Some(256));
         assert_eq!(
             [15 * SECOND - MS, 15 * SECOND].map(|later| rig.upkeep.awaits_table(rig.now + later)),
             [true, false]
         );
         let request = rig.upkeep.table_requests()[0];
         assert!(rig.upkeep.hear(&rig.host.own, request, rig.now, rig.sa.answer(request), rig.now));
+        assert!(!rig.upkeep.awaits_table(rig.now));
+    }
+
+    #[test]
+    fn the_next_is_not_awaited_if_that_one_never_came() {
+        let mut rig = Rig::settled(Sa::new());
+        assert_eq!([(); 2].map(|()| misses_to_fetch(&mut rig)), [Some(256); 2]);
         assert!(!rig.upkeep.awaits_table(rig.now));
     }
 
