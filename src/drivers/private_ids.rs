@@ -3,6 +3,7 @@
 //! A query is the kernel's, exactly as it would send it for the application. A probe is a datagram
 //! connection request for port 0, where nothing can listen. The peer's kernel refuses it at once.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::RawFd;
@@ -88,7 +89,8 @@ impl PrivateIds {
 
     /// Call at the end of each round that began with [`PrivateIds::poll`].
     pub fn destroy_unused(&mut self) {
-        self.addressed.drain(..).map(|(_, id)| id).chain(self.spent.drain(..)).for_each(KernelId::destroy);
+        let unused = self.addressed.drain(..).map(|(_, id)| id).chain(self.spent.drain(..));
+        destroy(self.channel.as_ref(), unused);
     }
 
     pub fn ask(&mut self, transaction: TransactionId, ends: Endpoints, target: &Target) {
@@ -115,13 +117,8 @@ impl PrivateIds {
 
     /// Destroying an id cancels its packet.
     pub fn cancel(&mut self, transaction: TransactionId) {
-        // The host may have closed the channel, and its number may be a file's by now.
-        let is_open = || self.channel.as_ref().is_some_and(|channel| channel.descriptor().get().is_ok());
-        for (_, (_, id, _)) in self.ids.extract_if(.., |_, (carried, ..)| *carried == transaction) {
-            if is_open() {
-                id.destroy();
-            }
-        }
+        let carriers = self.ids.extract_if(.., |_, (carried, ..)| *carried == transaction);
+        destroy(self.channel.as_ref(), carriers.map(|(_, (_, id, _))| id));
     }
 
     /// False if no transaction is under way, and the channel is open and not among the `ready` descriptors.
@@ -192,6 +189,12 @@ impl PrivateIds {
             None => self.spent.push(id),
         }
     }
+}
+
+/// The host may have closed the channel, and its number may be a file's by now.
+fn destroy(channel: Option<&Channel>, ids: impl Iterator<Item = KernelId>) {
+    let is_open = LazyCell::new(|| channel.is_some_and(|channel| channel.descriptor().get().is_ok()));
+    ids.filter(|_| *is_open).for_each(KernelId::destroy);
 }
 
 fn send_query(id: KernelId) -> Step {

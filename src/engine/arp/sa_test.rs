@@ -121,8 +121,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// As often as the kernel would resend, or sooner at first where the SA is known to be quick.
     fn test_interval(&self, window: Window, tries: usize, now: Moment) -> Duration {
         let SaTiming { recent, pause, .. } = window.traffic.timing(now);
-        // Unlike a route's timeout, an address's is not lengthened by the rounding of each try to ticks.
-        let kernels = self.shortest.min(Timeout::USUAL).0 / 10;
+        // Unlike a route's timeout, an address's is not lengthened by the rounding of each try.
+        let kernels = (self.shortest.min(Timeout::USUAL).0 / 10).max(window.tick);
         match (recent.is_zero(), pause.is_zero()) {
             (true, _) => kernels,
             (false, true) => kernels.min(PROMPT_REPLY * (1 << tries.saturating_sub(1))).max(2 * recent),

@@ -56,7 +56,7 @@ impl ClearedAddresses {
         }
         for (key, new) in entries {
             let [at, old] = self.0.get(&[key]).filter(|&[at, _]| is_fresh(Moment(at))).unwrap_or([now.0, 0]);
-            self.0.put(&[key], &[at, old | new]);
+            self.0.put(&[key], &[at.min(now.0), old | new]);
         }
     }
 }
