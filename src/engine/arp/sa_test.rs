@@ -155,7 +155,7 @@ mod tests {
             rig.test_times()
         };
         assert_eq!(times(Rig::new()), [10, 210, 410]);
-        assert_eq!(times(Rig::new().warmed(1, 1)), [10, 20, 40, 80, 160, 320, 524]);
+        assert_eq!(times(Rig::new().warmed(1, 1)), [10, 20, 40, 80, 160, 320, 520]);
     }
 
     #[test]

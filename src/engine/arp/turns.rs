@@ -106,8 +106,17 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             let Some(wanted) = self.wanted.get_mut(id) else { continue };
             let Wanted { neighbour, how, place, .. } = *wanted;
             let claim = slots.claim(question(&neighbour), room, now);
+            let was_solicited = wanted.is_solicited;
             wanted.is_solicited |= !matches!(claim, Claim::WindowFull);
             match claim {
+                // Another process's turn for it has ended with no answer, and ours would fare no better.
+                Claim::Granted { .. } | Claim::WindowFull if was_solicited => {
+                    if let Claim::Granted { lease, .. } = claim {
+                        slots.release(lease);
+                    }
+                    self.release_unanswered(evidence, &id_of(&neighbour), now);
+                    return true;
+                }
                 Claim::AlreadyAsked if is_prompt(window, self.shortest, now) => {
                     self.release_unanswered(evidence, &id_of(&neighbour), now);
                     return true;
@@ -254,5 +263,16 @@ mod tests {
         };
         assert_eq!(hurries(Rig::with_service(), 500), [0, 60, 120]);
         assert!(hurries(Rig::new(), 500).is_empty());
+    }
+
+    #[test]
+    fn a_neighbour_whose_turn_in_another_process_went_unanswered_gets_no_second() {
+        let mut first = Rig::new().warmed(8, 30);
+        let mut second = first.sibling();
+        first.ask(9);
+        second.ask(9);
+        first.engine.abandon(&first.host.evidence(), first.now);
+        second.run_to(10);
+        assert_eq!((second.solicited.len(), second.released.len()), (0, 1));
     }
 }

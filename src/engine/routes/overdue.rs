@@ -117,6 +117,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             window.lost_at(query.left_at, margin, now).filter(|_| query.stage == Stage::Sent && !may_be_held_up);
         let ends_at = lost_at.unwrap_or(query.left_at + LONGEST_REPLY);
         if polled_at >= ends_at {
+            self.times.losses = [now, self.times.losses[0]];
             // One that had all the time there is counts for half of the tries.
             if let Some(path) = path {
                 path.losses += if lost_at.is_some() { 1 } else { Timeout::TRIES.div_ceil(2) };
@@ -242,5 +243,25 @@ mod tests {
             rig.cancelled.iter().filter(|&&(at, id)| at == ms && is_probe(id)).count()
         };
         assert_eq!([50, 1000].map(cancelled_at), [4, 16]);
+    }
+
+    #[test]
+    fn after_two_losses_no_id_asks_for_itself_for_a_second() {
+        let asks_itself = |lost: u16, at_ms| {
+            let mut rig = Rig::new().warmed(8, 1);
+            let ask = |rig: &mut Rig, peer| rig.ask_as(Caller::Kernel, peer, true);
+            for peer in 10..10 + lost {
+                ask(&mut rig, peer);
+            }
+            rig.run_to(1);
+            ask(&mut rig, 9);
+            rig.run_to(2);
+            rig.reply(lost.into());
+            rig.run_to(12);
+            (usize::from(lost) + 1..rig.queries.len()).for_each(|nth| rig.reply(nth));
+            rig.run_to(at_ms);
+            matches!(rig.warmed(8, 1).ask(8), crate::Admission::OwnQuery(_))
+        };
+        assert_eq!([asks_itself(1, 20), asks_itself(2, 1000), asks_itself(2, 1020)], [true, false, true]);
     }
 }

@@ -1,5 +1,7 @@
 //! Starting one transaction: who carries it, and what is noted of it.
 
+use std::time::Duration;
+
 use tables::Lease;
 use tables::counters::Counter;
 use wire::{Moment, PathKey};
@@ -11,6 +13,9 @@ use super::stepping::SLOW_POLL;
 use super::transactions::{Purpose, Stage, Transaction};
 use crate::judge::Evidence;
 use crate::timeout::Timeout;
+
+/// Two losses within this time make an SA lossy. One may be a reply that came out of order.
+const LOSS_MEMORY: Duration = Duration::from_secs(1);
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// `slot` comes with the number in flight. False if nothing need be sent: the slot's last holder may have
@@ -56,9 +61,11 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     }
 
     /// An id's own query costs far less than one on a private id. But the kernel resends it and we cannot stop
-    /// that, so it is only for an SA that is prompt, with nothing in between.
+    /// that, so it is only for an SA that is prompt, with nothing in between. Nor may the SA be losing queries: each
+    /// that it loses keeps one of the kernel's few places for a tenth of the timeout.
     pub(super) fn may_ask_itself(&self, evidence: &Evidence, key: &PathKey, timeout: Timeout, now: Moment) -> bool {
-        evidence.window(key.ends.sgid, now).is_prompt(timeout, now) && evidence.live_service(now).is_none()
+        let is_lossy = now < self.times.losses[1] + LOSS_MEMORY;
+        evidence.window(key.ends.sgid, now).is_prompt(timeout, now) && !is_lossy && evidence.live_service(now).is_none()
     }
 
     /// Without a slot, the transaction is outside the window.

@@ -50,6 +50,8 @@ pub(super) struct Times {
     pub next_review: Moment,
     /// After an unreadable reply, ids ask for themselves until then.
     pub stands_aside_until: Moment,
+    /// When queries were last found to be lost, the latest first.
+    pub losses: [Moment; 2],
     /// In the service, a short timeout that it has been told of, and until when it heeds that.
     pub hurry: (Timeout, Moment),
 }

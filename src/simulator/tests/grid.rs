@@ -19,6 +19,18 @@ fn nor_are_these_hard_ones() {
         // Lost queries of IPoIB's fill the kernel's sixteen places.
         Cell { loss_percent: 19, rate: 700.0, kernel: KernelKind::Capped, ..COLD },
         Cell { loss_percent: 19, kernel: KernelKind::Capped, ..COLD },
+        // So would those of ids that ask for themselves, for a tenth of a long timeout.
+        Cell { loss_percent: 19, rate: 700.0, timeout_ms: 20_000, kernel: KernelKind::Capped, ..COLD },
+        // Every process wants the same dead peers.
+        Cell {
+            latency_ms: 300,
+            rate: 50.0,
+            timeout_ms: 20_000,
+            peers: 30,
+            processes: 16,
+            kind: Peers::SomeDead,
+            ..COLD
+        },
         // The timeout is only a few ticks.
         Cell { loss_percent: 50, timeout_ms: 10, ..COLD },
         // One IPoIB resends faster than the SA answers.
