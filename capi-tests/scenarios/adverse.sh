@@ -21,13 +21,6 @@ test_a_thousand_peers_that_ignore_probes() { ends_with resolved=1000 peers_ignor
 test_the_service_loses_a_query() { ends_with resolved=1 service_query_lost; }
 test_the_service_is_denied_only_its_table() { ends_with resolved=1000 service_table_dropped; }
 
-test_a_route_goes_ahead_of_another_users_job() {
-    reset_count
-    ends_with resolved=1 service_route_behind_a_job
-    # Behind the job, it would have waited for 1,000.
-    at_most "$(count)" 900
-}
-
 test_a_peer_that_has_died_unheard_is_asked_about_by_the_service_and_the_kernel() {
     with_a_full_table
     sa 'drop report'
@@ -39,6 +32,14 @@ test_a_peer_that_has_died_unheard_is_asked_about_by_the_service_and_the_kernel()
     (($(calls_seen) > 0))
     peers_are up 10 10
     eventually has_path 10
+}
+
+# The kernel sends the killed job's queries some seconds later, so no test after this one may count queries.
+test_a_route_goes_ahead_of_another_users_job() {
+    reset_count
+    ends_with resolved=1 service_route_behind_a_job
+    # Behind the job, it would have waited for 1,000.
+    at_most "$(count)" 900
 }
 
 test_rdma_client_connects_though_its_first_query_is_lost() {
