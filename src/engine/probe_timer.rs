@@ -31,6 +31,8 @@ pub struct ProbeTimer {
     slowest: Duration,
     answers: u32,
     ignored_in_a_row: u32,
+    /// Whether any probe has become overdue.
+    has_waited_in_vain: bool,
     /// When the latest probe to be answered had left.
     last_answered: Moment,
     last_sent: Moment,
@@ -52,6 +54,7 @@ impl ProbeTimer {
     }
 
     pub fn on_overdue(&mut self, left_at: Moment) {
+        self.has_waited_in_vain = true;
         if !self.is_overtaken(left_at) {
             self.ignored_in_a_row += 1;
         }
@@ -63,10 +66,10 @@ impl ProbeTimer {
         left_at + usual_wait(timeout).max(4 * self.slowest.max(to_leave)).max(earned).min(LONGEST_WAIT)
     }
 
-    /// While the SA is prompt, asking it costs little. Then a probe gets little time once there is a sign that it
-    /// will not be answered: others have overtaken it, or the last was ignored. Or dead peers would fill every slot.
+    /// A job's dead peers would fill every slot, and asking a prompt SA costs little. So once one probe has had its
+    /// whole wait in vain, the next get little time if others have overtaken them or the last was ignored.
     pub fn overdue_beside_prompt_sa(&self, left_at: Moment) -> Moment {
-        let is_doubtful = self.is_overtaken(left_at) || self.ignored_in_a_row != 0;
+        let is_doubtful = self.has_waited_in_vain && (self.is_overtaken(left_at) || self.ignored_in_a_row != 0);
         if is_doubtful { left_at + SHORTEST_WAIT.max(2 * self.slowest) } else { Moment::NEVER }
     }
 

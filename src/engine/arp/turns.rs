@@ -261,7 +261,8 @@ mod tests {
             rig.run_to(150);
             rig.hurries
         };
-        assert_eq!(hurries(Rig::with_service(), 500), [0, 60, 120]);
+        // IPoIB's own timeout counts as a short one.
+        assert_eq!([500, 2000].map(|ms| hurries(Rig::with_service(), ms)), [[0, 60, 120]; 2]);
         assert!(hurries(Rig::new(), 500).is_empty());
     }
 

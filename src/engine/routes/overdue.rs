@@ -219,18 +219,22 @@ mod tests {
     }
 
     #[test]
-    fn an_overtaken_probe_is_overdue_sooner_if_the_sa_is_prompt() {
-        let overdue_at = |reply_ms| {
-            let mut rig = Rig::new().warmed(8, reply_ms).knowing([8, 9]);
-            rig.ask_as(Caller::Kernel, 8, true);
-            rig.run_to(1);
-            rig.ask(9);
-            rig.run_to(3);
-            rig.confirm(1);
-            rig.run_to(100);
+    fn the_second_overtaken_probe_is_overdue_sooner_if_the_sa_is_prompt() {
+        let asked_at = |reply_ms| {
+            let mut rig = Rig::new().warmed(8, reply_ms).knowing(10..14);
+            for (nth, began) in [(0, 0), (2, 100)] {
+                rig.ask_as(Caller::Kernel, 10 + nth, true);
+                rig.run_to(began + 1);
+                rig.ask(11 + nth);
+                rig.run_to(began + 3);
+                rig.confirm(usize::from(nth) + 1);
+                rig.run_to(began + 50 + reply_ms);
+                rig.reply(usize::from(nth) / 2);
+                rig.run_to(began + 100);
+            }
             times(&rig.queries)
         };
-        assert_eq!([1, 20].map(overdue_at), [[4], [50]]);
+        assert_eq!([1, 20].map(asked_at), [[50, 104], [50, 150]]);
     }
 
     #[test]
