@@ -40,6 +40,8 @@ pub struct PrivateIds {
     ids: BTreeMap<u32, (TransactionId, KernelId, Stage)>,
     /// Ids that lookups have just resolved an address on, each with the query that it would send.
     addressed: Vec<(PathQuery, KernelId)>,
+    /// By handle, the ids that have only made the kernel ask for a neighbour.
+    soliciting: BTreeMap<u32, KernelId>,
     /// Ids whose transactions have ended. Destroying one takes long enough that its answer should go first.
     spent: Vec<KernelId>,
     outcomes: Vec<(TransactionId, Outcome)>,
@@ -52,6 +54,7 @@ impl PrivateIds {
             std::mem::take(&mut self.ids).into_values().map(|(transaction, ..)| (transaction, Outcome::Abandoned)),
         );
         self.addressed.clear();
+        self.soliciting.clear();
         self.spent.clear();
         self.channel = None;
         self.channel = Channel::open().ok();
@@ -71,6 +74,17 @@ impl PrivateIds {
         let id = self.create_id(space)?;
         id.resolve(target, timeout).inspect_err(|_| id.destroy())?;
         Ok(id)
+    }
+
+    /// Has the kernel ask for the target's neighbour, which it goes on doing after the id has timed out.
+    ///
+    /// The id is kept until its event. The kernel finds the request to cancel by the id's address in memory, and a
+    /// finished request of an earlier id may still have that address. Ours would then outlive its id, and crash the host.
+    pub fn solicit(&mut self, target: &Target) -> io::Result<()> {
+        const AT_ONCE: Duration = Duration::from_millis(1);
+        let id = self.resolve_address(target, target.space, AT_ONCE)?;
+        self.soliciting.insert(id.handle, id);
+        Ok(())
     }
 
     pub fn fd(&self) -> Option<RawFd> {
@@ -137,7 +151,10 @@ impl PrivateIds {
         for event in self.channel.as_ref().map(Channel::events).transpose()?.into_iter().flatten() {
             match event? {
                 event if self.ids.contains_key(&event.handle) => self.advance(&event),
-                event => others.push(event),
+                event => match self.soliciting.remove(&event.handle) {
+                    Some(id) => self.spent.push(id),
+                    None => others.push(event),
+                },
             }
         }
         Ok(others)

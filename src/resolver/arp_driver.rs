@@ -7,7 +7,6 @@ use drivers::clock;
 use drivers::network_state::NeighbourState;
 use drivers::private_ids::PrivateIds;
 use drivers::rtnetlink::Monitor;
-use engine::Timeout;
 use engine::addresses::NetworkChange;
 use engine::arp::{ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
 use tables::counters::Counter;
@@ -115,11 +114,10 @@ impl ArpDriver {
         caches.neighbours.socket.close();
     }
 
-    /// `None` if nothing was sent. The kernel goes on asking after the id has gone.
-    fn solicit(&self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
+    /// `None` if nothing was sent.
+    fn solicit(&mut self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
         state_of(caches, neighbour).filter(|&state| state == NeighbourState::Unknown)?;
-        self.private_ids.resolve_address(target, target.space, Timeout::USUAL.0).ok()?.destroy();
-        Some(())
+        self.private_ids.solicit(target).ok()
     }
 
     fn report_tests(&mut self, caches: &Caches) {
