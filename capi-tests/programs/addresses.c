@@ -196,11 +196,22 @@ static void nothing_is_left_open(void)
 	CHECK(counters().neighbour_misses == 1);
 }
 
+/* Each id is destroyed while the query for its route is only being prepared. */
+static void give_up_on_routes(void)
+{
+	for (int port = 1; port <= 40; port++) {
+		struct rdma_cm_id *id = id_to_node(channel, 4, port);
+
+		CHECK(!rdma_resolve_route(id, TIMEOUT_MS) && !rdma_destroy_id(id));
+	}
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "transcript", transcript }, { "destroy-and-migrate", destroy_and_migrate },
 		{ "handle-is-reused", handle_is_reused }, { "another-thread-unshares", another_thread_unshares },
-		{ "route-goes", route_goes }, { "nothing-is-left-open", nothing_is_left_open } };
+		{ "route-goes", route_goes }, { "nothing-is-left-open", nothing_is_left_open },
+		{ "give-up-on-routes", give_up_on_routes } };
 
 	CHECK((channel = rdma_create_event_channel()));
 	return run_case(argc, argv, cases, COUNT(cases));

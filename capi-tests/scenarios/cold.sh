@@ -57,6 +57,22 @@ test_what_a_users_warm_reports_is_usable_though_it_outlasts_ttl() {
     has "$(ours RDMARESOLVE_TTL=3 RDMARESOLVE_GRACE=0 rank 4 100 2000 7001)" resolved=100
 }
 
+# Cancelling an address can crash the kernel, as src/drivers/private_ids.rs explains.
+test_no_id_of_ours_is_destroyed_while_its_address_is_resolved() {
+    local tracing=/sys/kernel/tracing
+    mount -t tracefs tracefs $tracing
+    echo 'p:cancelled rdma_addr_cancel' >$tracing/kprobe_events
+    echo 1 >$tracing/events/kprobes/cancelled/enable
+    go_cold 'rate 200'
+    exits 0 user rdmaresolve warm 'node[4-43]'
+    go_cold 'rate 200'
+    has "$(ours rank 4 40 2000)" resolved=40
+    sa 'latency 100'
+    ours addresses give-up-on-routes
+    echo 0 >$tracing/events/kprobes/cancelled/enable
+    same "$(awk '{ print $2 }' $tracing/kprobe_profile)" 0
+}
+
 test_a_program_sees_what_it_would_with_stock() {
     local expected
     go_cold 'latency 100'

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::io;
 use std::net::IpAddr;
 
+use engine::addresses::Prefix;
 use engine::arp::{Link, Neighbour};
 use engine::map::MapAddress;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip};
@@ -194,9 +195,9 @@ impl NetworkState {
     }
 
     /// Reports the known neighbours on the link and in the family of this one, until it has seen `most` of any state.
-    /// They come in batches, since a process may have little memory to spare.
+    /// They come in batches, since a process may have little memory to spare. An error means that it has not seen all.
     pub fn known_beside(
-        mut self,
+        &mut self,
         neighbour: &Neighbour,
         most: usize,
         mut report: impl FnMut(&[IpAddr]),
@@ -205,7 +206,7 @@ impl NetworkState {
         let (index, mut fixed, mut known) = (neighbour.link.index, [0; NEIGHBOUR], Vec::with_capacity(BATCH));
         fixed[0] = family_and_bytes(neighbour.ip).0;
         self.send(libc::RTM_GETNEIGH, NLM_F_DUMP, &fixed, &[(libc::NDA_IFINDEX, index.as_bytes())])?;
-        self.read_dump(libc::RTM_NEWNEIGH, most, |message| {
+        let read = self.read_dump(libc::RTM_NEWNEIGH, most, |message| {
             if field(message, 4) == Some(index) && NeighbourState::of(message).is_known() {
                 known.extend(attribute(message, NEIGHBOUR, libc::NDA_DST).and_then(|value| parse_ip(value).ok()));
             }
@@ -213,9 +214,20 @@ impl NetworkState {
                 report(&known);
                 known.clear();
             }
-        })?;
+        });
         report(&known);
-        Ok(())
+        read
+    }
+
+    /// The destinations of all routes and rules in this address's family, unless either has more than about `most`.
+    pub fn prefixes_beside(&mut self, ip: IpAddr, most: usize) -> io::Result<Vec<Prefix>> {
+        let (mut prefixes, mut fixed) = (Vec::new(), [0; ROUTE]);
+        fixed[0] = family_and_bytes(ip).0;
+        for (question, answer) in [(libc::RTM_GETROUTE, libc::RTM_NEWROUTE), (libc::RTM_GETRULE, libc::RTM_NEWRULE)] {
+            self.send(question, NLM_F_DUMP, &fixed, &[])?;
+            self.read_dump(answer, most, |message| prefixes.extend(prefix_in(message, ROUTE)))?;
+        }
+        Ok(prefixes)
     }
 
     /// The index of the link that has this address of the host's.
@@ -251,7 +263,7 @@ impl NetworkState {
         }
     }
 
-    /// Gives `take` the payload of each message of this kind, up to the dump's end or about `most` of them.
+    /// Gives `take` the payload of each message of this kind. After about `most` it fails, and the socket is then useless.
     fn read_dump(&mut self, kind: u16, most: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
         let mut seen = 0;
         while seen < most {
@@ -263,7 +275,7 @@ impl NetworkState {
                 seen += 1;
             }
         }
-        Ok(())
+        Err(Errno::TOOBIG.into())
     }
 
     fn send(&self, kind: u16, flags: u16, fixed: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<()> {
@@ -282,6 +294,11 @@ impl NetworkState {
 
 fn link_of_route(message: &[u8]) -> Option<u32> {
     field(attribute(message, ROUTE, libc::RTA_OIF)?, 0)
+}
+
+/// Addresses, routes and rules all have the prefix's length second in their fixed part, and its address as attribute 1.
+pub(crate) fn prefix_in(message: &[u8], fixed: usize) -> Option<Prefix> {
+    Some(Prefix { start: parse_ip(attribute(message, fixed, 1)?).ok()?, length: field(message, 1)? })
 }
 
 fn family_and_bytes(ip: IpAddr) -> (u8, Vec<u8>) {

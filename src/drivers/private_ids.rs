@@ -40,8 +40,11 @@ pub struct PrivateIds {
     ids: BTreeMap<u32, (TransactionId, KernelId, Stage)>,
     /// Ids that lookups have just resolved an address on, each with the query that it would send.
     addressed: Vec<(PathQuery, KernelId)>,
-    /// By handle, the ids that have only made the kernel ask for a neighbour.
-    soliciting: BTreeMap<u32, KernelId>,
+    /// By handle, ids that nobody waits for, whose IP address the kernel is still resolving. Each is kept until its event.
+    ///
+    /// The kernel finds the request to cancel by the id's place in memory. If its worker is held up, the finished request
+    /// of an earlier id in that place is still listed. That one is cancelled, ours outlives its id, and the host crashes.
+    unawaited: BTreeMap<u32, KernelId>,
     /// Ids whose transactions have ended. Destroying one takes long enough that its answer should go first.
     spent: Vec<KernelId>,
     outcomes: Vec<(TransactionId, Outcome)>,
@@ -54,7 +57,7 @@ impl PrivateIds {
             std::mem::take(&mut self.ids).into_values().map(|(transaction, ..)| (transaction, Outcome::Abandoned)),
         );
         self.addressed.clear();
-        self.soliciting.clear();
+        self.unawaited.clear();
         self.spent.clear();
         self.channel = None;
         self.channel = Channel::open().ok();
@@ -77,13 +80,10 @@ impl PrivateIds {
     }
 
     /// Has the kernel ask for the target's neighbour, which it goes on doing after the id has timed out.
-    ///
-    /// The id is kept until its event. The kernel finds the request to cancel by the id's address in memory, and a
-    /// finished request of an earlier id may still have that address. Ours would then outlive its id, and crash the host.
     pub fn solicit(&mut self, target: &Target) -> io::Result<()> {
         const AT_ONCE: Duration = Duration::from_millis(1);
         let id = self.resolve_address(target, target.space, AT_ONCE)?;
-        self.soliciting.insert(id.handle, id);
+        self.unawaited.insert(id.handle, id);
         Ok(())
     }
 
@@ -131,8 +131,17 @@ impl PrivateIds {
 
     /// Destroying an id cancels its packet.
     pub fn cancel(&mut self, transaction: TransactionId) {
-        let carriers = self.ids.extract_if(.., |_, (carried, ..)| *carried == transaction);
-        destroy(self.channel.as_ref(), carriers.map(|(_, (_, id, _))| id));
+        for (handle, (_, id, stage)) in self.ids.extract_if(.., |_, (carried, ..)| *carried == transaction) {
+            match stage {
+                Stage::BeforeQuery(_) => drop(self.unawaited.insert(handle, id)),
+                Stage::Query | Stage::BeforeProbe(_) | Stage::Probe => destroy(self.channel.as_ref(), [id].into_iter()),
+            }
+        }
+    }
+
+    /// Whether the channel can be closed without cancelling an address that nobody waits for.
+    pub fn is_settled(&self) -> bool {
+        self.unawaited.is_empty()
     }
 
     /// False if no transaction is under way, and the channel is open and not among the `ready` descriptors.
@@ -151,7 +160,7 @@ impl PrivateIds {
         for event in self.channel.as_ref().map(Channel::events).transpose()?.into_iter().flatten() {
             match event? {
                 event if self.ids.contains_key(&event.handle) => self.advance(&event),
-                event => match self.soliciting.remove(&event.handle) {
+                event => match self.unawaited.remove(&event.handle) {
                     Some(id) => self.spent.push(id),
                     None => others.push(event),
                 },

@@ -5,15 +5,14 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, RawFd};
 
-use engine::addresses::NetworkChange;
-use netlink_packet_core::{
-    NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkBuffer, NlasIterator, Parseable, parse_ip,
-};
+use engine::addresses::{NetworkChange, Prefix};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkBuffer, Parseable};
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
+use crate::network_state::prefix_in;
 use crate::sys::descriptor::{Descriptor, attach_filter};
 use crate::{netlink_filter, nldev};
 use wire::{Gid, SockAddr};
@@ -55,6 +54,11 @@ impl Monitor {
         attached.inspect_err(|_| self.stems.retain(|&other| other != stem))
     }
 
+    /// The addresses that are heard of once this one is watched.
+    pub fn heard_with(ip: IpAddr) -> Prefix {
+        Prefix { start: ip, length: if ip.is_ipv4() { 16 } else { 32 } }
+    }
+
     pub fn fd(&self) -> RawFd {
         self.socket.number()
     }
@@ -77,20 +81,14 @@ impl Monitor {
 pub fn parse(message: &[u8]) -> Option<NetworkChange> {
     let Ok(buffer) = NetlinkBuffer::new_checked(message) else { return Some(NetworkChange::Anything) };
     let (kind, payload) = (buffer.message_type(), buffer.payload());
+    let change_of = |prefix: Option<Prefix>| Some(prefix.map_or(NetworkChange::Anything, NetworkChange::Prefix));
     match kind {
         libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => NeighbourMessage::parse(payload)
             .map_or(Some(NetworkChange::Anything), |message| of_neighbour(kind, message)),
-        libc::RTM_NEWADDR | libc::RTM_DELADDR => Some(of_prefix(payload, 8).unwrap_or(NetworkChange::Anything)),
-        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => Some(of_prefix(payload, 12).unwrap_or(NetworkChange::Anything)),
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => change_of(prefix_in(payload, 8)),
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => change_of(prefix_in(payload, 12)),
         _ => Some(NetworkChange::Anything),
     }
-}
-
-/// Addresses and routes both have the prefix's length second in their fixed part, and its address as attribute 1.
-fn of_prefix(payload: &[u8], fixed: usize) -> Option<NetworkChange> {
-    let attribute =
-        NlasIterator::new(payload.get(fixed..)?).map_while(Result::ok).find(|attribute| attribute.kind() == 1)?;
-    Some(NetworkChange::Prefix(parse_ip(attribute.value()).ok()?, payload[1]))
 }
 
 fn of_neighbour(kind: u16, neighbour: NeighbourMessage) -> Option<NetworkChange> {

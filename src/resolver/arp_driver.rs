@@ -1,34 +1,46 @@
 //! Carries out the ARP engine's actions, and tells it which neighbours the kernel has learned.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
 use drivers::clock;
-use drivers::network_state::NeighbourState;
+use drivers::network_state::{NeighbourState, NetworkState};
 use drivers::private_ids::PrivateIds;
 use drivers::rtnetlink::Monitor;
 use engine::addresses::NetworkChange;
-use engine::arp::{ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
+use engine::arp::{AddressRange, ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
 use tables::counters::Counter;
 use wire::Target;
 
-use crate::caches::Caches;
+use crate::caches::{BULK_PER_QUESTION, Caches, origin};
 use crate::route_driver::{Client, hurry_service, process_tag};
+
+/// After so many requests outside any range, and at each doubling, the range around the last one is read.
+const BEFORE_RANGE: usize = 4;
 
 pub struct ArpDriver {
     engine: ArpEngine<Client, Target>,
-    /// Both are open only while neighbours are being asked for.
+    /// These three are open only while neighbours are being asked for.
     monitor: Option<Monitor>,
+    network: Option<NetworkState>,
     private_ids: PrivateIds,
+    outside_ranges: usize,
 }
 
 impl ArpDriver {
     pub fn new() -> Self {
-        Self { engine: ArpEngine::new(process_tag()), monitor: None, private_ids: PrivateIds::default() }
+        let (monitor, network, private_ids, outside_ranges) = Default::default();
+        Self { engine: ArpEngine::new(process_tag()), monitor, network, private_ids, outside_ranges }
     }
 
     pub fn engine(&self) -> &ArpEngine<Client, Target> {
         &self.engine
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.engine.is_idle() && self.private_ids.is_settled()
     }
 
     pub fn fds(&self) -> impl Iterator<Item = RawFd> {
@@ -46,10 +58,13 @@ impl ArpDriver {
         if self.monitor.is_none() {
             self.monitor = Monitor::open(request.neighbour.ip).ok();
             self.private_ids.open_channel();
-            caches.neighbours.socket.keep_open();
+            self.network = NetworkState::open().ok();
         }
         let is_watched = self.monitor.as_mut().is_some_and(|monitor| monitor.watch(request.neighbour.ip).is_ok());
         let Some(evidence) = caches.evidence().filter(|_| is_watched) else { return ArpAdmission::Go };
+        if self.has_become_known(caches, request.neighbour, &target) {
+            return ArpAdmission::Go;
+        }
         self.engine.request(&evidence, (client, target), request, can_release, clock::now())
     }
 
@@ -63,18 +78,22 @@ impl ArpDriver {
             return;
         };
         let mut may_have_missed = false;
-        let drained = monitor.drain(|change| match change {
-            NetworkChange::Neighbour(ip, Some(_)) => self.engine.learn(&evidence, ip, clock::now()),
-            NetworkChange::Anything => may_have_missed = true,
-            NetworkChange::Neighbour(_, None) | NetworkChange::Prefix(..) => {}
+        let drained = monitor.drain(|change| {
+            caches.neighbours.ranges.follow(&change);
+            match change {
+                NetworkChange::Neighbour(ip, Some(_)) => self.engine.learn(&evidence, ip, clock::now()),
+                NetworkChange::Anything => may_have_missed = true,
+                NetworkChange::Neighbour(_, None) | NetworkChange::Prefix(..) => {}
+            }
         });
         if drained.is_err() {
             return self.abandon(caches);
         }
         if may_have_missed {
-            let is_known = |neighbour: &Neighbour| state_of(caches, neighbour).is_some_and(NeighbourState::is_known);
-            for neighbour in self.engine.solicited().filter(is_known).collect::<Vec<_>>() {
-                self.engine.learn(&evidence, neighbour.ip, clock::now());
+            for neighbour in self.engine.solicited().collect::<Vec<_>>() {
+                if self.state_of(&neighbour).is_some_and(NeighbourState::is_known) {
+                    self.engine.learn(&evidence, neighbour.ip, clock::now());
+                }
             }
         }
         if self.private_ids.needs_poll(ready) {
@@ -91,7 +110,7 @@ impl ArpDriver {
             match self.engine.next_action()? {
                 ArpAction::Release(client, timeout) => return Some((client, timeout)),
                 ArpAction::Solicit(neighbour, target) => {
-                    if let (None, Some(evidence)) = (self.solicit(caches, &neighbour, &target), caches.evidence()) {
+                    if let (None, Some(evidence)) = (self.solicit(&neighbour, &target), caches.evidence()) {
                         self.engine.skip(&evidence, &neighbour, clock::now());
                     }
                 }
@@ -110,13 +129,33 @@ impl ArpDriver {
         if let Some(evidence) = caches.evidence() {
             self.engine.abandon(&evidence, clock::now());
         }
-        (self.monitor, self.private_ids) = Default::default();
-        caches.neighbours.socket.close();
+        (self.monitor, self.network, self.private_ids, self.outside_ranges) = Default::default();
+        caches.neighbours.ranges.clear();
+    }
+
+    /// Whether a range says so. If none has the address, one may be read now. The monitor must be watching it.
+    fn has_become_known(&mut self, caches: &Caches, neighbour: Neighbour, target: &Target) -> bool {
+        let (ranges, origin) = (&caches.neighbours.ranges, origin(&target.source, &target.destination));
+        if ranges.unknown(origin, neighbour.ip).is_none() {
+            self.outside_ranges += 1;
+            if self.outside_ranges >= BEFORE_RANGE
+                && self.outside_ranges.is_power_of_two()
+                && let Ok(range) = read_range(neighbour, self.outside_ranges * BULK_PER_QUESTION)
+            {
+                ranges.add(origin, range);
+                self.outside_ranges = 0;
+            }
+        }
+        ranges.unknown(origin, neighbour.ip) == Some(None)
+    }
+
+    fn state_of(&mut self, neighbour: &Neighbour) -> Option<NeighbourState> {
+        self.network.as_mut()?.neighbour(neighbour).ok()
     }
 
     /// `None` if nothing was sent.
-    fn solicit(&mut self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
-        state_of(caches, neighbour).filter(|&state| state == NeighbourState::Unknown)?;
+    fn solicit(&mut self, neighbour: &Neighbour, target: &Target) -> Option<()> {
+        self.state_of(neighbour).filter(|&state| state == NeighbourState::Unknown)?;
         self.private_ids.solicit(target).ok()
     }
 
@@ -129,6 +168,11 @@ impl ArpDriver {
     }
 }
 
-fn state_of(caches: &Caches, neighbour: &Neighbour) -> Option<NeighbourState> {
-    caches.neighbours.socket.ask(|network| network.neighbour(neighbour)).flatten().ok()
+/// Fails if one of the kernel's tables has more than about `most` entries.
+fn read_range(neighbour: Neighbour, most: usize) -> io::Result<AddressRange> {
+    let (mut network, mut known) = (NetworkState::open()?, BTreeSet::new());
+    network.known_beside(&neighbour, most, |ips| known.extend(ips))?;
+    let mut prefixes = network.prefixes_beside(neighbour.ip, most)?;
+    prefixes.push(Monitor::heard_with(neighbour.ip));
+    Ok(AddressRange::around(neighbour, &prefixes, known))
 }

@@ -3,7 +3,9 @@
 mod location;
 mod lookups;
 mod neighbours;
+mod prefix;
 
 pub use location::Location;
 pub use lookups::{AddressAction, AddressEngine, AddressError, AddressEvent, Fallbacks, Finder, Found, LookupId};
 pub use neighbours::{Neighbours, NetworkChange};
+pub use prefix::Prefix;

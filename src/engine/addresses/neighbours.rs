@@ -1,9 +1,11 @@
 //! Which changes to the network void cached locations.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use wire::Gid;
+
+use super::prefix::Prefix;
 
 /// With more than this, all are forgotten and we start again.
 const MOST_NEIGHBOURS: usize = 1 << 15;
@@ -13,7 +15,7 @@ pub enum NetworkChange {
     /// What the neighbour table now says of an address: an IPoIB port's GID, or nothing usable.
     Neighbour(IpAddr, Option<Gid>),
     /// A route or a local address changed, which concerns these addresses.
-    Prefix(IpAddr, u8),
+    Prefix(Prefix),
     /// An IPoIB link, a rule or a default route changed, or messages were lost.
     Anything,
 }
@@ -50,7 +52,7 @@ impl Neighbours {
     pub fn is_voided_by(&mut self, change: NetworkChange) -> bool {
         match change {
             NetworkChange::Neighbour(ip, gid) => self.hear(ip, gid),
-            NetworkChange::Prefix(start, length) => self.any_within(start, length),
+            NetworkChange::Prefix(prefix) => self.0.range(prefix.addresses()).next().is_some(),
             NetworkChange::Anything => true,
         }
     }
@@ -68,20 +70,6 @@ impl Neighbours {
             }
             Some(known) => *known != Neighbour::Relied(gid),
         }
-    }
-
-    fn any_within(&self, start: IpAddr, length: u8) -> bool {
-        let (first, last): (IpAddr, IpAddr) = match start {
-            IpAddr::V4(ip) => {
-                let rest = Ipv4Addr::from_bits(u32::MAX.unbounded_shr(length.into()));
-                ((ip & !rest).into(), (ip | rest).into())
-            }
-            IpAddr::V6(ip) => {
-                let rest = Ipv6Addr::from_bits(u128::MAX.unbounded_shr(length.into()));
-                ((ip & !rest).into(), (ip | rest).into())
-            }
-        };
-        self.0.range(first..=last).next().is_some()
     }
 
     /// Notes what the neighbour table said when a location was made. True if that is out of date already.
@@ -120,8 +108,9 @@ mod tests {
 
     #[test]
     fn a_route_counts_only_if_it_covers_an_address_in_use() {
-        let covers =
-            |start: &str, length| awaiting().is_voided_by(NetworkChange::Prefix(start.parse().unwrap(), length));
+        let covers = |start: &str, length| {
+            awaiting().is_voided_by(NetworkChange::Prefix(Prefix { start: start.parse().unwrap(), length }))
+        };
         assert!(covers("192.0.2.200", 24) && covers("192.0.2.1", 32) && covers("0.0.0.0", 0));
         assert!(!covers("192.0.2.2", 32) && !covers("192.0.3.0", 24) && !covers("::", 0));
     }
@@ -130,8 +119,9 @@ mod tests {
     fn an_ipv6_prefix_covers_its_own_addresses() {
         let mut neighbours = Neighbours::default();
         neighbours.expect("fd00::1:5".parse().unwrap());
-        let mut covers =
-            |start: &str, length| neighbours.is_voided_by(NetworkChange::Prefix(start.parse().unwrap(), length));
+        let mut covers = |start: &str, length| {
+            neighbours.is_voided_by(NetworkChange::Prefix(Prefix { start: start.parse().unwrap(), length }))
+        };
         assert!(covers("fd00::1:ffff", 112) && covers("fd00::1:0", 112));
         assert!(!covers("fd00::2:0", 112) && !covers("fd00::", 112));
     }

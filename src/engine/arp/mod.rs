@@ -16,8 +16,9 @@
 //! | `release` | When a request that got no answer goes to the kernel, and with which timeout |
 //! | `stepping` | When the engine next needs to run |
 //!
-//! `interface` and `state` hold the types that those work on.
+//! `interface` and `state` hold the types that those work on. `address_range` tells which neighbours the kernel does not know.
 
+mod address_range;
 mod answers;
 mod interface;
 mod pause;
@@ -30,5 +31,6 @@ mod state;
 mod stepping;
 mod turns;
 
+pub use address_range::AddressRange;
 pub use interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour};
 pub use state::ArpEngine;

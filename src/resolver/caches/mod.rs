@@ -9,12 +9,13 @@ mod hosts_file;
 mod locations;
 mod namespace;
 mod neighbours;
-mod network_socket;
 mod path_tables;
+mod ranges;
 
 pub use all::Caches;
 pub use attachments::VerbsPort;
 pub use freshness::HELPER_IDLE_LIMIT;
 pub use hosts_file::HostsFile;
 pub use namespace::{Namespace, forget_namespace};
+pub use neighbours::{BULK_PER_QUESTION, origin};
 pub use path_tables::TableFiles;

@@ -21,12 +21,12 @@ use zerocopy::transmute;
 use super::cleared::{ClearedAddresses, Place, Span};
 use super::freshness::Freshness;
 use super::namespace::Namespace;
-use super::network_socket::NetworkSocket;
+use super::ranges::Ranges;
 
 /// After so many neighbours in a row have been found known, and at each doubling, the kernel's table is read in bulk.
 const BEFORE_BULK: usize = 8;
 /// About how many entries of a bulk read cost what one question does.
-const BULK_PER_QUESTION: usize = 128;
+pub const BULK_PER_QUESTION: usize = 128;
 
 pub struct Neighbours {
     cleared: ClearedAddresses,
@@ -36,14 +36,14 @@ pub struct Neighbours {
     ports_read_at: AtomicU64,
     has_no_sa: AtomicBool,
     ttl: Duration,
-    pub socket: NetworkSocket,
+    pub ranges: Ranges,
 }
 
 impl Neighbours {
     pub fn new(ttl: Duration) -> io::Result<Self> {
         let (cleared, links) = (ClearedAddresses::new()?, private_table(&[32])?);
-        let (found_known, ports_read_at, has_no_sa, socket) = Default::default();
-        Ok(Self { cleared, links, found_known, ports_read_at, has_no_sa, ttl, socket })
+        let (found_known, ports_read_at, has_no_sa, ranges) = Default::default();
+        Ok(Self { cleared, links, found_known, ports_read_at, has_no_sa, ttl, ranges })
     }
 
     /// Makes no system call.
@@ -66,13 +66,13 @@ impl Neighbours {
         if source.is_set() && source.family() != destination.family() {
             return None;
         }
-        self.socket.ask(|network| self.ask_kernel(freshness, network, (source, destination), ip)).ok()?
+        let ask_kernel = || self.ask_kernel(freshness, (source, destination), ip);
+        self.ranges.unknown(origin(source, destination), ip).unwrap_or_else(ask_kernel)
     }
 
     fn ask_kernel(
         &self,
         freshness: &Freshness,
-        network: &mut NetworkState,
         (source, destination): (&SockAddr, &SockAddr),
         ip: IpAddr,
     ) -> Option<Neighbour> {
@@ -80,6 +80,7 @@ impl Neighbours {
         let is_fresh = |at| self.is_fresh(freshness, at, now);
         let clear =
             |ips: &[IpAddr], span| self.cleared.add(ips.iter().map(|&ip| Place::of(origin, ip, span)), is_fresh, now);
+        let network = &mut NetworkState::open().ok()?;
         let route = network.route(source, destination).ok()?;
         if !route.is_to_peer {
             clear(&[ip], Span::Host);
@@ -101,10 +102,7 @@ impl Neighbours {
         }
         let in_a_row = self.found_known.fetch_add(1, Relaxed) + 1;
         if in_a_row >= BEFORE_BULK && in_a_row.is_power_of_two() {
-            // A dump that is cut short leaves its socket useless.
-            let most = in_a_row * BULK_PER_QUESTION;
-            let _ =
-                NetworkState::open().and_then(|own| own.known_beside(&neighbour, most, |ips| clear(ips, Span::Host)));
+            let _ = network.known_beside(&neighbour, in_a_row * BULK_PER_QUESTION, |ips| clear(ips, Span::Host));
         }
         None
     }
@@ -140,7 +138,7 @@ impl Neighbours {
 
 /// All that chooses the link, other than the address.
 #[inline(always)]
-fn origin(source: &SockAddr, destination: &SockAddr) -> u64 {
+pub fn origin(source: &SockAddr, destination: &SockAddr) -> u64 {
     let [high, low] = source.ip().map_or([0; 2], ip_words);
     hash(&[Namespace::current().0, high, low, destination.link_scope().unwrap_or(0).into()])
 }

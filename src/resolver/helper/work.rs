@@ -50,10 +50,7 @@ impl State {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.routes.engine().is_idle()
-            && self.arp.engine().is_idle()
-            && self.lookups.is_empty()
-            && !self.ids.needs_helper()
+        self.routes.engine().is_idle() && self.arp.is_idle() && self.lookups.is_empty() && !self.ids.needs_helper()
     }
 
     /// Whether anyone waits for the helper. An id that carries its own query does not.

@@ -42,6 +42,7 @@ pub struct HeldAddress {
 #[derive(Default)]
 pub struct HeldAddresses {
     held: BTreeMap<u32, HeldAddress>,
+    last_held: u32,
     /// Those whose next event stands for an `ADDR_ERROR` with this status, each with its address in memory.
     failed: BTreeMap<u32, (usize, i32)>,
 }
@@ -59,8 +60,11 @@ impl HeldAddresses {
         let (kernel, mut identity) = (call.kernel, None);
         // An id that had this handle was closed behind our back.
         self.forget(arp, kernel.handle);
+        // While an id is held, its channel is known to be open to the helper.
+        let proven = self.held.get(&self.last_held).filter(|id| id.call.kernel.channel == kernel.channel);
         let can_release = || {
-            let channel_file = FileId::of(kernel.channel).ok().filter(|_| is_helper_fit() && kernel.lacks_route());
+            let checked = || FileId::of(kernel.channel).ok().filter(|_| is_helper_fit());
+            let channel_file = proven.map(|id| id.channel_file).or_else(checked);
             identity = channel_file.and_then(|file| Some((file, bind(&call)?)));
             identity.is_some()
         };
@@ -68,6 +72,7 @@ impl HeldAddresses {
         let admission = arp.request(caches, (Client::Id(kernel.handle), target), request, can_release);
         if let (ArpAdmission::Held, Some((channel_file, bound_to))) = (admission, identity) {
             log::debug!("address {}: waiting for a turn at ARP", call.destination);
+            self.last_held = kernel.handle;
             self.held.insert(kernel.handle, HeldAddress { call, request, channel_file, bound_to });
         }
         admission
@@ -149,7 +154,9 @@ impl HeldAddresses {
 /// Binds the id as its call would, and returns what it is then bound to. `None` where the kernel must judge the call.
 fn bind(call: &AddressCall) -> Option<SockAddr> {
     let AddressCall { kernel, source, destination, .. } = *call;
-    if !call.is_bound {
+    if call.is_bound {
+        kernel.lacks_route().then_some(())?;
+    } else {
         if source.is_set() {
             kernel.bind(&source).ok()?;
         } else if destination.link_scope().is_some() {
