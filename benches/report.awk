@@ -68,12 +68,31 @@ function agreement(title, row, who,    lab, model) {
     target("Simulator / lab: " title " (" number(model) " / " number(lab) "), % off", percent_off(model, lab), "at most", 25)
 }
 
+# In some runs the kernel notices an answer only when its request times out, after 2 s.
+function idle_cells(row, who,    i, stalls) {
+    for (i = 1; i <= count[row, who]; i++) stalls += samples[row, who, i] >= 2
+    return sprintf("%.2f | %.2f | %d of %d", quantile(row, who, 0), mean(row, who), stalls, count[row, who])
+}
+
+function idle_jobs(label, suffix) {
+    print "| " label "8 processes | " idle_cells("cold_idle_seconds", "stock" suffix) " | " idle_cells("cold_idle_seconds", "ours" suffix) " |"
+    print "| " label "1 process | " idle_cells("cold_lone_seconds", "stock" suffix) " | " idle_cells("cold_lone_seconds", "ours" suffix) " |"
+}
+
+function idle_target(title, row, suffix) {
+    target(title, mean(row "_seconds", "ours" suffix) / mean(row "_seconds", "stock" suffix), "at most", 1.25)
+}
+
 function jobs(    n, s, k, row) {
     print "### Job start, measured in the lab\n"
     job_head("")
     for (n = 1; n <= 6; n++) job(labels[n], "known", "cold", contenders[n])
     for (k = 1; k in others; k++)
         for (n = 1; n <= 3; n += 2) job("Kernel " others[k] ": " labels[n], "known", "cold", contenders[n] "@" others[k])
+    print "\n### A cold job to 200 peers under an idle SA, measured in the lab\n"
+    print "| Seconds | Stock: least | Mean | Runs over 2 s | Ours: least | Mean | Runs over 2 s |\n|---|---|---|---|---|---|---|"
+    idle_jobs("", "")
+    for (k = 1; k in others; k++) idle_jobs("Kernel " others[k] ": ", "@" others[k])
     print "\n### A cold job straight after the service starts from a map, at 5 replies a second, measured in the lab\n"
     print "| | Routes of 1,600 | SA queries | Seconds | ARP broadcasts |\n|---|---|---|---|---|"
     print "| With the library | " job_cells("booted", "map") " | " number(median("booted_broadcasts", "map")) " |"
@@ -178,8 +197,9 @@ function targets(    n) {
     target("Busy SA: queries / distinct paths", median("known_queries", "ours") / 200, "at most", 1.05)
     target("Busy SA, cold: seconds", median("cold_seconds", "ours"), "at most", 10)
     target("Busy SA, cold: queries", median("cold_queries", "ours"), "at most", 480)
-    target("Idle SA, cold job / stock", ratio("cold_idle_seconds", "ours", "stock"), "at most", 1.25)
-    for (n = 1; n in others; n++) target("The same on kernel " others[n], ratio("cold_idle_seconds", "ours@" others[n], "stock@" others[n]), "at most", 1.25)
+    idle_target("Idle SA, cold job of 8 processes / stock", "cold_idle", "")
+    for (n = 1; n in others; n++) idle_target("The same on kernel " others[n], "cold_idle", "@" others[n])
+    idle_target("Idle SA, cold job of 1 process / stock", "cold_lone", "")
     target("Known address / stock", ratio("lab-address", "ours", "stock"), "at most", 1.05)
     target("RoCE address / stock", ratio("roce-address", "ours", "stock"), "at most", 1.05)
     target("Silent SA: queries for 8 x 30 routes", median("silent_queries", "ours"), "at most", 100)

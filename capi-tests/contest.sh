@@ -6,7 +6,7 @@ source capi-tests/job.sh
 sysctl -qp packaging/examples/sysctl.conf
 find /etc/libibverbs.d -type f ! -name 'ipathverbs.*' -delete
 
-# contest CONTENDER NEIGHBOURS [SA_COMMAND PEERS]: 8 processes resolve 200 peers with a timeout of 2 s, while the
+# contest CONTENDER NEIGHBOURS [SA_COMMAND PEERS PROCESSES]: 8 processes resolve 200 peers with a timeout of 2 s, while the
 # SA gives this host 50 replies a second. Prints the routes that resolved, all path queries, the seconds and the ARP broadcasts.
 # CONTENDER is stock, ibacm, ours, service (with a full table), guarded (the service, with no table), map (the service,
 # just started from a map) or map-unmodified (the same, and the job does not have the library).
@@ -27,7 +27,7 @@ contest() {
     forget_neighbours
     [[ $2 == cold ]] || ip -batch /run/neighbours
     sa "${3:-rate 50}"
-    gather_job 8 0 "${preload[@]}" rank 4 "${4:-200}" 2000
+    gather_job "${5:-8}" 0 "${preload[@]}" rank 4 "${4:-200}" 2000
     if [[ $1 == map* ]]; then
         sa 'drop table'
         RDMARESOLVE_MAP=/run/fabric.map start_service {GATE_FD}>&-

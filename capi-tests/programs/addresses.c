@@ -196,14 +196,22 @@ static void nothing_is_left_open(void)
 	CHECK(counters().neighbour_misses == 1);
 }
 
-/* Each id is destroyed while the query for its route is only being prepared. */
-static void give_up_on_routes(void)
+/* While a burst waits, the scenario's odd addresses in the same subnet must fare as they do with stock. */
+static void odd_ones_in_a_burst(void)
 {
-	for (int port = 1; port <= 40; port++) {
-		struct rdma_cm_id *id = id_to_node(channel, 4, port);
+	static const char *const refused[] = { "198.18.0.64", "198.18.0.79", "198.18.0.80", "198.18.0.95" };
 
-		CHECK(!rdma_resolve_route(id, TIMEOUT_MS) && !rdma_destroy_id(id));
-	}
+	for (int node = 20; node < 30; node++)
+		ask(node);
+	for (size_t i = 0; i < COUNT(refused); i++)
+		print_call(refused[i], new_id(channel), NULL, ip(refused[i], 1));
+	print_call("known", new_id(channel), NULL, ip("198.18.0.41", 1));
+	print_event();
+	print_call("own", new_id(channel), NULL, ip("198.18.0.1", 1));
+	print_event();
+	ask(62);
+	ask(95);
+	expect(channel, 12, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
 }
 
 int main(int argc, char **argv)
@@ -211,7 +219,7 @@ int main(int argc, char **argv)
 	static const struct test_case cases[] = { { "transcript", transcript }, { "destroy-and-migrate", destroy_and_migrate },
 		{ "handle-is-reused", handle_is_reused }, { "another-thread-unshares", another_thread_unshares },
 		{ "route-goes", route_goes }, { "nothing-is-left-open", nothing_is_left_open },
-		{ "give-up-on-routes", give_up_on_routes } };
+		{ "odd-ones-in-a-burst", odd_ones_in_a_burst } };
 
 	CHECK((channel = rdma_create_event_channel()));
 	return run_case(argc, argv, cases, COUNT(cases));

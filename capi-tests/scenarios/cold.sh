@@ -67,8 +67,6 @@ test_no_id_of_ours_is_destroyed_while_its_address_is_resolved() {
     exits 0 user rdmaresolve warm 'node[4-43]'
     go_cold 'rate 200'
     has "$(ours rank 4 40 2000)" resolved=40
-    sa 'latency 100'
-    ours addresses give-up-on-routes
     echo 0 >$tracing/events/kprobes/cancelled/enable
     same "$(awk '{ print $2 }' $tracing/kprobe_profile)" 0
 }
@@ -80,6 +78,32 @@ test_a_program_sees_what_it_would_with_stock() {
     go_cold 'latency 100'
     same "$(ours addresses transcript)" "$expected"
     at_most 6 "$(neighbour_misses)"
+}
+
+test_odd_addresses_in_a_burst_fare_as_with_stock() {
+    local who
+    local -A seen
+    ip rule add to 198.18.0.80/28 prohibit
+    for who in stock ours; do
+        go_cold
+        ip route replace unreachable 198.18.0.64/28
+        resolves 198.18.0.41 1
+        sa 'latency 500'
+        seen[$who]=$($who addresses odd-ones-in-a-burst)
+    done
+    ip route del unreachable 198.18.0.64/28
+    ip rule del to 198.18.0.80/28 prohibit
+    same "${seen[ours]}" "${seen[stock]}"
+    has "${seen[ours]}" "198.18.0.95: Permission denied"
+    same "$(neighbour_misses)" 12
+}
+
+test_the_kernel_is_not_asked_about_each_address_of_a_burst() {
+    go_cold 'latency 20'
+    user strace -f -qq -o /run/out/calls -e trace=sendto -E "$OURS" rank 4 100 20000 >/run/out/rank.log
+    logged rank resolved=100
+    same "$(neighbour_misses)" 100
+    at_most "$(grep -c sendto /run/out/calls)" 40
 }
 
 test_destroy_and_migrate_while_waiting_for_a_turn() {

@@ -110,7 +110,7 @@ impl ArpDriver {
             match self.engine.next_action()? {
                 ArpAction::Release(client, timeout) => return Some((client, timeout)),
                 ArpAction::Solicit(neighbour, target) => {
-                    if let (None, Some(evidence)) = (self.solicit(&neighbour, &target), caches.evidence()) {
+                    if let (None, Some(evidence)) = (self.solicit(caches, &neighbour, &target), caches.evidence()) {
                         self.engine.skip(&evidence, &neighbour, clock::now());
                     }
                 }
@@ -154,8 +154,13 @@ impl ArpDriver {
     }
 
     /// `None` if nothing was sent.
-    fn solicit(&mut self, neighbour: &Neighbour, target: &Target) -> Option<()> {
-        self.state_of(neighbour).filter(|&state| state == NeighbourState::Unknown)?;
+    fn solicit(&mut self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
+        let is_unknown =
+            match caches.neighbours.ranges.unknown(origin(&target.source, &target.destination), neighbour.ip) {
+                Some(unknown) => unknown.is_some(),
+                None => self.state_of(neighbour) == Some(NeighbourState::Unknown),
+            };
+        is_unknown.then_some(())?;
         self.private_ids.solicit(target).ok()
     }
 

@@ -97,6 +97,10 @@ impl Slots<'_> {
         }
     }
 
+    pub fn is_asked(self, question: u64) -> bool {
+        self.stamps().any(|(_, stamp)| stamp != Stamp::FREE && stamp.is_for(question))
+    }
+
     pub fn in_flight(self) -> usize {
         self.stamps().filter(|&(_, stamp)| stamp != Stamp::FREE).count()
     }

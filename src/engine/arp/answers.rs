@@ -100,15 +100,6 @@ pub(super) fn take_sample(evidence: &Evidence, window: Window, sample: Sample, n
     }
 }
 
-/// Whether neighbours have just been answering at once, and the timeout leaves room for a full window's delay.
-pub(super) fn is_prompt(window: Window, timeout: Timeout, now: Moment) -> bool {
-    let timing = window.traffic.timing(now);
-    timeout.0 >= 10 * PROMPT_REPLY
-        && !timing.recent.is_zero()
-        && timing.recent < 2 * PROMPT_REPLY
-        && timing.silence(now) < 5 * PROMPT_REPLY
-}
-
 #[cfg(test)]
 mod tests {
     use crate::arp::rig::Rig;

@@ -4,7 +4,8 @@
 //! asks for all of its neighbours at once floods the SA just as its routes would. Here they take turns.
 //!
 //! The engine never answers a request. It only holds it, and then *releases* it to the kernel, which resolves the
-//! address or fails as it would have at the start.
+//! address or fails as it would have at the start. It does so under an idle SA too: if the answer comes while the kernel
+//! is queueing a caller's own request, the kernel notices it only when that request times out.
 //!
 //! | File | Decides |
 //! |---|---|

@@ -138,7 +138,7 @@ mod tests {
         rig.ask_all([10, 11]);
         rig.run_to(11);
         rig.answer_test(0);
-        assert_eq!(rig.released, [(11, 10, 1989), (11, 11, 1989)]);
+        assert_eq!((&rig.released[..], &rig.solicited[..]), (&[(11, 10, 1989)][..], &[10, 11][..]));
         assert_eq!(rig.timing().window, 4);
     }
 

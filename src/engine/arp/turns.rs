@@ -6,7 +6,6 @@ use std::time::Duration;
 use tables::{Claim, Lease, hash};
 use wire::{Gid, Moment, ip_words};
 
-use super::answers::is_prompt;
 use super::interface::{ArpAction, ArpAdmission, ArpRequest, Neighbour};
 use super::pause;
 use super::state::{ArpEngine, Turn, Wanted, id_of};
@@ -19,6 +18,8 @@ use crate::window::LARGEST;
 const STARVED: Duration = Duration::from_millis(100);
 /// A window of up to this size has not shown that the SA has room, so it waits for the result of a test.
 const UNPROVEN_WINDOW: usize = 2;
+/// Once so many neighbours are wanted, the next answer or step begins turns for all new ones together.
+const BURST: usize = 5;
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// `can_release` says whether the driver could hand the request to the kernel later. It is called only if it matters.
@@ -37,17 +38,6 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         self.shortest = if self.is_idle() { timeout } else { self.shortest.min(timeout) };
         self.step_by(now + self.poll_interval());
         self.hurry_service(evidence, now);
-        if is_prompt(window, self.shortest, now) && !self.queues.contains_key(&port) {
-            match window.traffic.queries().claim(question(&neighbour), self.room(evidence, port, now), now) {
-                Claim::Granted { lease, in_flight } => {
-                    self.begin_turn(evidence, neighbour, (lease, in_flight), now);
-                    return ArpAdmission::Go;
-                }
-                // The kernel sends nothing more for a neighbour that it is asking for.
-                Claim::AlreadyAsked => return ArpAdmission::Go,
-                Claim::WindowFull => {}
-            }
-        }
         // All held requests may be released at once, when the process has no memory left to give.
         if !can_release() || self.actions.try_reserve(2 * self.held.len()).is_err() {
             return ArpAdmission::Go;
@@ -64,7 +54,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         self.held.insert(who, id);
         self.next_review = self.next_review.min(since + timeout.0);
         self.step_by(now + self.poll_interval());
-        self.dispatch(evidence, now);
+        if self.wanted.len() < BURST {
+            self.dispatch(evidence, now);
+        }
         ArpAdmission::Held
     }
 
@@ -105,22 +97,17 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         while let Some(id) = if self.takes_newest { untried.next_back() } else { untried.next() } {
             let Some(wanted) = self.wanted.get_mut(id) else { continue };
             let Wanted { neighbour, how, place, .. } = *wanted;
-            let claim = slots.claim(question(&neighbour), room, now);
-            let was_solicited = wanted.is_solicited;
-            wanted.is_solicited |= !matches!(claim, Claim::WindowFull);
-            match claim {
+            if wanted.is_solicited {
+                if slots.is_asked(question(&neighbour)) {
+                    continue;
+                }
                 // Another process's turn for it has ended with no answer, and ours would fare no better.
-                Claim::Granted { .. } | Claim::WindowFull if was_solicited => {
-                    if let Claim::Granted { lease, .. } = claim {
-                        slots.release(lease);
-                    }
-                    self.release_unanswered(evidence, &id_of(&neighbour), now);
-                    return true;
-                }
-                Claim::AlreadyAsked if is_prompt(window, self.shortest, now) => {
-                    self.release_unanswered(evidence, &id_of(&neighbour), now);
-                    return true;
-                }
+                self.release_unanswered(evidence, &id_of(&neighbour), now);
+                return true;
+            }
+            let claim = slots.claim(question(&neighbour), room, now);
+            wanted.is_solicited = !matches!(claim, Claim::WindowFull);
+            match claim {
                 Claim::AlreadyAsked => {}
                 Claim::WindowFull => {
                     // A process that needs one neighbour goes before one that needs many, but takes no turn that is free.
@@ -135,12 +122,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 Claim::Granted { lease, in_flight } => {
                     self.takes_newest = !self.takes_newest;
                     self.leave_queue(port, place);
-                    // A caller's own id is the cheaper way to ask, but its timeout then runs.
-                    if is_prompt(window, self.shortest, now) {
-                        self.release_unanswered(evidence, &id_of(&neighbour), now);
-                    } else {
-                        self.actions.push_back(ArpAction::Solicit(neighbour, how));
-                    }
+                    self.actions.push_back(ArpAction::Solicit(neighbour, how));
                     self.begin_turn(evidence, neighbour, (lease, in_flight), now);
                     return true;
                 }
@@ -190,6 +172,7 @@ mod tests {
         let mut rig = Rig::with_service();
         rig.host.system().set_heartbeat(tables::Heartbeat { uses_map: true, ..rig.host.system().heartbeat() });
         rig.ask_all(10..210);
+        rig.step();
         assert_eq!(rig.solicited.len(), LARGEST);
     }
 
@@ -204,11 +187,12 @@ mod tests {
     }
 
     #[test]
-    fn while_answers_are_prompt_callers_go_at_once_as_far_as_the_window_has_room() {
+    fn however_prompt_answers_are_no_caller_goes_before_its_neighbour_has_answered() {
         let mut rig = Rig::new().warmed(2, 1);
-        assert_eq!([10, 11, 10, 12].map(|peer| rig.ask(peer) == ArpAdmission::Go), [true, true, true, false]);
+        assert_eq!([10, 11, 12].map(|peer| rig.ask(peer)), [ArpAdmission::Held; 3]);
+        assert_eq!(rig.sibling().ask(10), ArpAdmission::Held);
         rig.answer(10);
-        assert_eq!((rig.solicited, rig.released), (vec![], vec![(0, 12, 2000)]));
+        assert_eq!((rig.solicited, rig.released), (vec![10, 11, 12], vec![(0, 10, 2000)]));
     }
 
     #[test]
