@@ -214,12 +214,34 @@ static void odd_ones_in_a_burst(void)
 	expect(channel, 12, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
 }
 
+/* Live peers go on answering, one at a time, while a dead one is awaited. */
+static void dead_peer_in_a_trickle(void)
+{
+	struct rdma_cm_event event;
+	int node = 20, type;
+	double began;
+
+	/* The window opens first, so that nobody waits for a turn. */
+	while (node < 28) {
+		ask(node++);
+		CHECK(next_event(channel, 10000, &event) == RDMA_CM_EVENT_ADDR_RESOLVED);
+	}
+	began = now_ms();
+	CHECK(!rdma_resolve_addr(new_id(channel), NULL, ip("198.19.200.1", 1), TIMEOUT_MS));
+	while ((type = next_event(channel, 300, &event)) != RDMA_CM_EVENT_ADDR_ERROR) {
+		CHECK(now_ms() - began < 2 * TIMEOUT_MS);
+		if (type < 0)
+			ask(node++);
+	}
+	CHECK(counters().neighbour_misses > 1);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = { { "transcript", transcript }, { "destroy-and-migrate", destroy_and_migrate },
 		{ "handle-is-reused", handle_is_reused }, { "another-thread-unshares", another_thread_unshares },
 		{ "route-goes", route_goes }, { "nothing-is-left-open", nothing_is_left_open },
-		{ "odd-ones-in-a-burst", odd_ones_in_a_burst } };
+		{ "odd-ones-in-a-burst", odd_ones_in_a_burst }, { "dead-peer-in-a-trickle", dead_peer_in_a_trickle } };
 
 	CHECK((channel = rdma_create_event_channel()));
 	return run_case(argc, argv, cases, COUNT(cases));

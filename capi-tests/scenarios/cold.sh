@@ -136,6 +136,11 @@ test_dead_peers_hold_up_nobody() {
     same "$(neighbour_misses)" 200
 }
 
+test_a_dead_peer_fails_though_live_ones_go_on_answering() {
+    go_cold
+    ours addresses dead-peer-in-a-trickle
+}
+
 test_under_a_silent_sa_each_address_fails_once() {
     go_cold 'drop path'
     job failed=50 4 0 "$OURS" rank 4 50 1000 hurried

@@ -80,11 +80,12 @@ impl PrivateIds {
     }
 
     /// Has the kernel ask for the target's neighbour, which it goes on doing after the id has timed out.
-    pub fn solicit(&mut self, target: &Target) -> io::Result<()> {
+    /// Returns the id's handle.
+    pub fn solicit(&mut self, target: &Target) -> io::Result<u32> {
         const AT_ONCE: Duration = Duration::from_millis(1);
         let id = self.resolve_address(target, target.space, AT_ONCE)?;
         self.unawaited.insert(id.handle, id);
-        Ok(())
+        Ok(id.handle)
     }
 
     pub fn fd(&self) -> Option<RawFd> {
@@ -141,7 +142,7 @@ impl PrivateIds {
 
     /// Whether the channel can be closed without cancelling an address that nobody waits for.
     pub fn is_settled(&self) -> bool {
-        self.unawaited.is_empty()
+        self.unawaited.is_empty() || !is_open(self.channel.as_ref())
     }
 
     /// False if no transaction is under way, and the channel is open and not among the `ready` descriptors.
@@ -160,10 +161,10 @@ impl PrivateIds {
         for event in self.channel.as_ref().map(Channel::events).transpose()?.into_iter().flatten() {
             match event? {
                 event if self.ids.contains_key(&event.handle) => self.advance(&event),
-                event => match self.unawaited.remove(&event.handle) {
-                    Some(id) => self.spent.push(id),
-                    None => others.push(event),
-                },
+                event => {
+                    self.spent.extend(self.unawaited.remove(&event.handle));
+                    others.push(event);
+                }
             }
         }
         Ok(others)
@@ -218,8 +219,12 @@ impl PrivateIds {
 }
 
 /// The host may have closed the channel, and its number may be a file's by now.
+fn is_open(channel: Option<&Channel>) -> bool {
+    channel.is_some_and(|channel| channel.descriptor().get().is_ok())
+}
+
 fn destroy(channel: Option<&Channel>, ids: impl Iterator<Item = KernelId>) {
-    let is_open = LazyCell::new(|| channel.is_some_and(|channel| channel.descriptor().get().is_ok()));
+    let is_open = LazyCell::new(|| is_open(channel));
     ids.filter(|_| *is_open).for_each(KernelId::destroy);
 }
 

@@ -1,7 +1,8 @@
 //! Carries out the ARP engine's actions, and tells it which neighbours the kernel has learned.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use drivers::rtnetlink::Monitor;
 use engine::addresses::NetworkChange;
 use engine::arp::{AddressRange, ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
 use tables::counters::Counter;
-use wire::Target;
+use wire::{Target, cm_event};
 
 use crate::caches::{BULK_PER_QUESTION, Caches, origin};
 use crate::route_driver::{Client, hurry_service, process_tag};
@@ -26,13 +27,15 @@ pub struct ArpDriver {
     monitor: Option<Monitor>,
     network: Option<NetworkState>,
     private_ids: PrivateIds,
+    /// The addresses that private ids are soliciting, by their handles.
+    soliciting: BTreeMap<u32, IpAddr>,
     outside_ranges: usize,
 }
 
 impl ArpDriver {
     pub fn new() -> Self {
-        let (monitor, network, private_ids, outside_ranges) = Default::default();
-        Self { engine: ArpEngine::new(process_tag()), monitor, network, private_ids, outside_ranges }
+        let (monitor, network, private_ids, soliciting, outside_ranges) = Default::default();
+        Self { engine: ArpEngine::new(process_tag()), monitor, network, private_ids, soliciting, outside_ranges }
     }
 
     pub fn engine(&self) -> &ArpEngine<Client, Target> {
@@ -97,7 +100,12 @@ impl ArpDriver {
             }
         }
         if self.private_ids.needs_poll(ready) {
-            let _ = self.private_ids.poll();
+            // No notification comes for a neighbour that a range took for unknown, and the kernel knew.
+            for event in self.private_ids.poll().unwrap_or_default() {
+                if let (Some(ip), cm_event::ADDR_RESOLVED) = (self.soliciting.remove(&event.handle), event.kind) {
+                    self.engine.learn(&evidence, ip, clock::now());
+                }
+            }
             self.private_ids.destroy_unused();
         }
         self.report_tests(caches);
@@ -129,7 +137,7 @@ impl ArpDriver {
         if let Some(evidence) = caches.evidence() {
             self.engine.abandon(&evidence, clock::now());
         }
-        (self.monitor, self.network, self.private_ids, self.outside_ranges) = Default::default();
+        (self.monitor, self.network, self.private_ids, self.soliciting, self.outside_ranges) = Default::default();
         caches.neighbours.ranges.clear();
     }
 
@@ -161,7 +169,8 @@ impl ArpDriver {
                 None => self.state_of(neighbour) == Some(NeighbourState::Unknown),
             };
         is_unknown.then_some(())?;
-        self.private_ids.solicit(target).ok()
+        self.soliciting.insert(self.private_ids.solicit(target).ok()?, neighbour.ip);
+        Some(())
     }
 
     fn report_tests(&mut self, caches: &Caches) {

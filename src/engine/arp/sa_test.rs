@@ -71,7 +71,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         links.into_iter().fold(next, |next, link| next.min(self.test_sa(evidence, link, now)))
     }
 
-    /// Only if someone waits for a turn or has a fallback. A service would answer it from its table. So if that is busy, or
+    /// Only if someone waits for a turn or has a fallback, or others' answers keep a silent peer's timeout from running.
+    /// A service would answer it from its table. So if that is busy, or
     /// has lately found the SA silent, the peer's is taken to be in the same state.
     fn is_test_of_use(&self, evidence: &Evidence, link: &Link, now: Moment) -> bool {
         let slots = evidence.arp_window(link.port, now).traffic.queries();
@@ -83,7 +84,18 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             let timing = served.traffic.timing(now);
             timing.silent_since.is_some() && now.since(timing.sent_at) < self.shortest.0
         });
-        (is_awaited || has_fallback()) && !evidence.is_service_busy(link.port, now) && !has_met_silence
+        (is_awaited || self.has_passed_over(evidence, link, now) || has_fallback())
+            && !evidence.is_service_busy(link.port, now)
+            && !has_met_silence
+    }
+
+    /// Whether a neighbour that is waited for has been silent for long while others answered. Beside a service, a slow
+    /// SA is no such sign, since the service does not answer in order.
+    fn has_passed_over(&self, evidence: &Evidence, link: &Link, now: Moment) -> bool {
+        let SaTiming { heard_at, recent, .. } = evidence.arp_window(link.port, now).traffic.timing(now);
+        let before = heard_at.min(now - (self.shortest.0 / 5).min(2 * IPOIB_RESEND) - 4 * recent);
+        (recent < 2 * PROMPT_REPLY || evidence.live_service(now).is_none())
+            && self.turns.iter().any(|(id, turn)| turn.began < before && self.wanted.contains_key(id))
     }
 
     /// Sends a test if it is time for one. Returns when the next would be due.
@@ -166,6 +178,18 @@ mod tests {
             rig.run_to(100);
             assert_eq!(rig.tests.len(), tests);
         }
+    }
+
+    #[test]
+    fn a_dead_peer_fails_when_stock_would_though_others_go_on_answering() {
+        let mut rig = Rig::new().warmed(8, 1);
+        rig.ask_all([10, 11]);
+        rig.run_to(1);
+        rig.answer(11);
+        rig.run_to(215);
+        assert_eq!(rig.tests.len(), 1);
+        rig.answer_test(0);
+        assert_eq!(rig.released, [(1, 11, 2000), (215, 10, 1785)]);
     }
 
     #[test]

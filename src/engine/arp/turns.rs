@@ -11,14 +11,14 @@ use super::pause;
 use super::state::{ArpEngine, Turn, Wanted, id_of};
 use crate::judge::Evidence;
 use crate::routes::RESERVATION;
-use crate::window::LARGEST;
+use crate::window::{LARGEST, PROMPT_REPLY};
 
 /// A process none of whose requests has ended for this long reserves the next turn. Until then it leaves the turns to
 /// whoever frees one, who needs no time to notice. The processes of a job mostly want the same neighbours.
 const STARVED: Duration = Duration::from_millis(100);
 /// A window of up to this size has not shown that the SA has room, so it waits for the result of a test.
 const UNPROVEN_WINDOW: usize = 2;
-/// Once so many neighbours are wanted, the next answer or step begins turns for all new ones together.
+/// Once so many neighbours are wanted and answers are prompt, the next answer begins turns for all new ones together.
 const BURST: usize = 5;
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
@@ -54,7 +54,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         self.held.insert(who, id);
         self.next_review = self.next_review.min(since + timeout.0);
         self.step_by(now + self.poll_interval());
-        if self.wanted.len() < BURST {
+        let recent = window.traffic.timing(now).recent;
+        if self.wanted.len() < BURST || recent.is_zero() || recent > 2 * PROMPT_REPLY {
             self.dispatch(evidence, now);
         }
         ArpAdmission::Held
@@ -172,7 +173,6 @@ mod tests {
         let mut rig = Rig::with_service();
         rig.host.system().set_heartbeat(tables::Heartbeat { uses_map: true, ..rig.host.system().heartbeat() });
         rig.ask_all(10..210);
-        rig.step();
         assert_eq!(rig.solicited.len(), LARGEST);
     }
 
@@ -193,6 +193,17 @@ mod tests {
         assert_eq!(rig.sibling().ask(10), ArpAdmission::Held);
         rig.answer(10);
         assert_eq!((rig.solicited, rig.released), (vec![10, 11, 12], vec![(0, 10, 2000)]));
+    }
+
+    #[test]
+    fn a_burst_is_solicited_together_only_while_answers_are_prompt() {
+        for (answer_ms, at_once) in [(1, 4), (30, 10)] {
+            let mut rig = Rig::new().warmed(16, answer_ms);
+            rig.ask_all(10..20);
+            assert_eq!(rig.solicited.len(), at_once);
+            rig.answer(10);
+            assert_eq!(rig.solicited.len(), 10);
+        }
     }
 
     #[test]
