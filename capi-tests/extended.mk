@@ -7,15 +7,27 @@ EXTENDED := stacks largest large soak releases slurm
 # The scenarios that depend on the kernel's and librdmacm's behaviour.
 PORTABLE := adverse busy cold freshness guest kernel limits map probes programs qos service sites
 
-.PHONY: test-all test-cross extended-programs
+PARTS := test-cross test-extended test-debian-12 test-oldest test-newest
 
+.PHONY: test-all extended-programs $(PARTS)
+
+# A part that fails does not stop the others.
 test-all: test
 	capi-tests/setup linux-headers-6.12-amd64 mmdebstrap qemu-user mpich libmpich-dev openmpi-bin libopenmpi-dev \
 		libfabric-bin libucx-dev fio
-	$(MAKE) dist test-cross extended-programs
+	$(MAKE) dist extended-programs
+	$(MAKE) -j1 --keep-going $(PARTS)
+
+test-extended:
 	LAB_TIMEOUT=3000 TEST_TIMEOUT=600 capi-tests/run $(EXTENDED:%=capi-tests/extended/%.sh)
+
+test-debian-12:
 	TEST_TIMEOUT=400 capi-tests/run $(foreach kernel,$(OLD_KERNEL) 6.12,$(PORTABLE:%=%@$(kernel)))
+
+test-oldest:
 	TEST_TIMEOUT=400 LAB_RDMA_CORE=33 capi-tests/run $(PORTABLE:%=%@5.10)
+
+test-newest:
 	TEST_TIMEOUT=400 LAB_RDMA_CORE=$(CURDIR)/target/rdma-core capi-tests/run $(PORTABLE:%=%@newest) capi-tests/newest/addrinfo.sh@newest
 
 # qemu-user has neither netlink filters nor a C compiler for the tests that need them.
