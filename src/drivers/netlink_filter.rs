@@ -26,11 +26,14 @@ const ADDRESS: u32 = 1;
 const LENGTH: u32 = 0;
 const START: u32 = 1;
 
-/// The first 16 bits of an IPv4 address, or 32 of an IPv6 one.
+/// How many bits of an address are its stem.
+pub const IPV4_STEM: u8 = 16;
+pub const IPV6_STEM: u8 = 32;
+
 pub fn stem(ip: IpAddr) -> u32 {
     match ip {
-        IpAddr::V4(ip) => ip.to_bits() & 0xffff_0000,
-        IpAddr::V6(ip) => (ip.to_bits() >> 96) as u32,
+        IpAddr::V4(ip) => ip.to_bits() & !(u32::MAX >> IPV4_STEM),
+        IpAddr::V6(ip) => (ip.to_bits() >> (128 - IPV6_STEM)) as u32,
     }
 }
 
@@ -107,7 +110,8 @@ pub fn program(stems: &BTreeSet<u32>) -> Code {
         either([libc::RTM_GETNEIGH; 2], drop()),
         // Rules and default routes may concern any address.
         [recall(LENGTH), when(0, keep())].concat(),
-        [load(BPF_B, FAMILY_AT), choose(BPF_JEQ, libc::AF_INET as u32, cap(16), cap(32))].concat(),
+        [load(BPF_B, FAMILY_AT), choose(BPF_JEQ, libc::AF_INET as u32, cap(IPV4_STEM.into()), cap(IPV6_STEM.into()))]
+            .concat(),
         [step(BPF_ALU | BPF_NEG, 0), step(BPF_ALU | BPF_ADD | BPF_K, 32), store(LENGTH)].concat(),
         [recall(START), find(ADDRESS), when(0, drop()), to_x(), step(BPF_LD | BPF_W | BPF_IND, 4), store(START)]
             .concat(),

@@ -56,7 +56,7 @@ impl Monitor {
 
     /// The addresses that are heard of once this one is watched.
     pub fn heard_with(ip: IpAddr) -> Prefix {
-        Prefix { start: ip, length: if ip.is_ipv4() { 16 } else { 32 } }
+        Prefix { start: ip, length: if ip.is_ipv4() { netlink_filter::IPV4_STEM } else { netlink_filter::IPV6_STEM } }
     }
 
     pub fn fd(&self) -> RawFd {

@@ -143,18 +143,17 @@ impl ArpDriver {
 
     /// Whether a range says so. If none has the address, one may be read now. The monitor must be watching it.
     fn has_become_known(&mut self, caches: &Caches, neighbour: Neighbour, target: &Target) -> bool {
-        let (ranges, origin) = (&caches.neighbours.ranges, origin(&target.source, &target.destination));
-        if ranges.unknown(origin, neighbour.ip).is_none() {
+        if state_in_range(caches, &neighbour, target).is_none() {
             self.outside_ranges += 1;
             if self.outside_ranges >= BEFORE_RANGE
                 && self.outside_ranges.is_power_of_two()
                 && let Ok(range) = read_range(neighbour, self.outside_ranges * BULK_PER_QUESTION)
             {
-                ranges.add(origin, range);
+                caches.neighbours.ranges.add(origin(&target.source, &target.destination), range);
                 self.outside_ranges = 0;
             }
         }
-        ranges.unknown(origin, neighbour.ip) == Some(None)
+        state_in_range(caches, &neighbour, target) == Some(NeighbourState::Known)
     }
 
     fn state_of(&mut self, neighbour: &Neighbour) -> Option<NeighbourState> {
@@ -163,12 +162,8 @@ impl ArpDriver {
 
     /// `None` if nothing was sent.
     fn solicit(&mut self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
-        let is_unknown =
-            match caches.neighbours.ranges.unknown(origin(&target.source, &target.destination), neighbour.ip) {
-                Some(unknown) => unknown.is_some(),
-                None => self.state_of(neighbour) == Some(NeighbourState::Unknown),
-            };
-        is_unknown.then_some(())?;
+        let state = state_in_range(caches, neighbour, target).or_else(|| self.state_of(neighbour));
+        state.filter(|&state| state == NeighbourState::Unknown)?;
         self.soliciting.insert(self.private_ids.solicit(target).ok()?, neighbour.ip);
         Some(())
     }
@@ -180,6 +175,12 @@ impl ArpDriver {
             }
         }
     }
+}
+
+/// `None` if no range has it. A range does not know whether the kernel is already asking.
+fn state_in_range(caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<NeighbourState> {
+    let unknown = caches.neighbours.ranges.unknown(origin(&target.source, &target.destination), neighbour.ip)?;
+    Some(if unknown.is_some() { NeighbourState::Unknown } else { NeighbourState::Known })
 }
 
 /// Fails if one of the kernel's tables has more than about `most` entries.

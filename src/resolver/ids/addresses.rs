@@ -156,18 +156,16 @@ fn bind(call: &AddressCall) -> Option<SockAddr> {
     let AddressCall { kernel, source, destination, .. } = *call;
     if call.is_bound {
         kernel.lacks_route().then_some(())?;
-    } else {
-        if source.is_set() {
-            kernel.bind(&source).ok()?;
-        } else if destination.link_scope().is_some() {
-            // Only the kernel's own binding also ties the id to the link.
-            return kernel.source().ok().filter(|bound| !bound.is_set());
-        } else if let Err(error) = kernel.bind(&destination.wildcard())
-            // A call that failed has left the id bound, and librdmacm does not show that.
-            && error.raw_os_error() != Some(libc::EINVAL)
-        {
-            return None;
-        }
+    } else if source.is_set() {
+        kernel.bind(&source).ok()?;
+    } else if destination.link_scope().is_some() {
+        // Only the kernel's own binding also ties the id to the link.
+        return kernel.source().ok().filter(|bound| !bound.is_set());
+    } else if let Err(error) = kernel.bind(&destination.wildcard())
+        // A call that failed has left the id bound, and librdmacm does not show that.
+        && error.raw_os_error() != Some(libc::EINVAL)
+    {
+        return None;
     }
     kernel.source().ok().filter(|bound| !bound.is_set() || bound.family() == destination.family())
 }
