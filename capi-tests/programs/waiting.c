@@ -199,7 +199,12 @@ static void own_path_is_not_learned(void)
 	expect_one_each(&id, 1, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
 	CHECK(be16toh(id->route.path_rec->dlid) == 999 && dlid_of_node(6, 1) != 999 && counters().sa_queries == 1);
 	CHECK(rdma_resolve_route(id, TIMEOUT_MS) == -1 && errno == EINVAL);
-	CHECK(rdma_resolve_route(id_to_node(channel, 6, 1), 0) == -1 && errno == EINVAL);
+}
+
+static void no_timeout(void)
+{
+	dlid_of_node(6, 1);
+	CHECK(rdma_resolve_route(id_to_node(channel, 6, 1), 0) == -1 && errno == EINVAL && counters().sa_queries == 1);
 }
 
 static pthread_barrier_t together;
@@ -247,7 +252,7 @@ int main(int argc, char **argv)
 		{ "dead-addresses", dead_addresses }, { "own-address", own_address }, { "destroy-and-migrate", destroy_and_migrate },
 		{ "killed-asker", killed_asker }, { "stopped-asker", stopped_asker }, { "idle-asker", idle_asker },
 		{ "short-timeouts", short_timeouts }, { "posted-errors", posted_errors },
-		{ "pending", pending }, { "own-path", own_path_is_not_learned } };
+		{ "pending", pending }, { "own-path", own_path_is_not_learned }, { "no-timeout", no_timeout } };
 
 	CHECK((channel = rdma_create_event_channel()));
 	return run_case(argc, argv, cases, COUNT(cases));

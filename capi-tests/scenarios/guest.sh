@@ -27,6 +27,11 @@ test_a_stopped_asker_is_replaced() { ours waiting stopped-asker; }
 test_an_asker_that_fetches_no_event_is_replaced() { ours waiting idle-asker; }
 test_an_applications_own_path_is_not_learned() { ours waiting own-path; }
 
+# Linux 5.10 accepts it, with stock as with us, and the process can then never end.
+test_a_timeout_of_zero_is_refused_though_the_path_is_cached() {
+    if [[ $(uname -r) == 5.10.* ]]; then note "not run on this kernel"; else ours waiting no-timeout; fi
+}
+
 test_a_refusal_reaches_every_id_and_is_not_cached() {
     echo down 9 >/proc/vib
     eventually has_no_path 9

@@ -8,7 +8,7 @@ use crate::judge::Usable;
 use crate::routes::{RouteError, RouteRequest};
 use crate::timeout::Timeout;
 
-/// The kernel refuses a timeout of zero.
+/// The kernel refuses a timeout of zero. Linux 5.10 does not, and can then never destroy the id.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
