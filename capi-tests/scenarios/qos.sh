@@ -36,6 +36,25 @@ test_a_lone_connection_gets_a_fallen_mtu_or_rate_at_its_first_try() {
     echo 'mtu 9 4096' >/proc/vib
     echo 'rate 10 40' >/proc/vib
 }
+
+# The SA, or the host that waits for it, has become slow since the service's last query.
+test_and_also_when_that_answer_is_late() {
+    local expected
+    export RDMARESOLVE_SERVICE_TTL=4
+    start_serving
+    kill -STOP "$SERVICE"
+    echo 'mtu 11 1024' >/proc/vib
+    kill -HUP "$(</run/opensm.pid)"
+    eventually has_mtu 11 3
+    expected=$(truth 11)
+    sa 'drop table' 'drop report'
+    kill -CONT "$SERVICE"
+    start_probe
+    eventually is_table_older_than 4
+    sa 'latency 120'
+    says "$expected" route node11 1
+    echo 'mtu 11 4096' >/proc/vib
+}
 is_table_older_than() { rdmaresolve stats --json | jq -e ".service_up and .system.table_age_seconds > $1"; }
 
 test_qos_that_comes_on_with_no_event_is_followed() {

@@ -14,7 +14,7 @@ pub enum ServiceRequest {
     Suspect(Endpoints),
     /// A program is asking for routes with a timeout of so many milliseconds.
     Hurry(u16),
-    /// A connection is using this query's path from the table. With `true`, it waits a moment for a new one.
+    /// A connection is using this query's path from the table. With `true`, it waits for a new one.
     Recheck(PathQuery, bool),
     /// Drop every path. Only root may ask.
     Flush,

@@ -205,11 +205,17 @@ impl Evidence<'_> {
 
 /// The latest of the entries that may serve this key. The service stores one for any service and class only where QoS is off.
 fn served_candidate(system: &PathTable, key: &PathKey, heartbeat: Heartbeat) -> Option<Candidate> {
-    let keys = [Some(key.without_qos()), Some(*key), system.qos_ports().map(|ports| ports.served_key(key))];
+    let keys = served_keys(system, key);
     keys.iter()
         .flatten()
         .filter_map(|key| system_candidate(system, key, heartbeat))
         .max_by_key(|found| found.entry.asked_at)
+}
+
+/// The keys under which the service may keep this one's path.
+#[inline(always)]
+pub(crate) fn served_keys(system: &PathTable, key: &PathKey) -> [Option<PathKey>; 3] {
+    [Some(key.without_qos()), Some(*key), system.qos_ports().map(|ports| ports.served_key(key))]
 }
 
 /// An entry of the system table, by the service's own settings.

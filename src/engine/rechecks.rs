@@ -5,10 +5,11 @@ use std::time::Duration;
 use tables::{Kind, Lifetime, Origin, PathTable, hash};
 use wire::{Moment, PathKey};
 
-use crate::judge::Evidence;
+use crate::judge::{Evidence, served_keys};
+use crate::routes::Purpose;
 
-/// How long a lone connection waits for the SA before it goes by an old path. An SA that is slower is not asked first.
-pub const RECHECK_WAIT: Duration = Duration::from_millis(50);
+/// An SA that takes this long to answer is not asked first. The first of a burst, which looked lone, waits no longer.
+pub const PROMPT_RECHECK: Duration = Duration::from_millis(50);
 
 impl Evidence<'_> {
     /// Whether a connection with this exact key is news to the service, or would be to it as our own table's writer.
@@ -36,6 +37,21 @@ impl Evidence<'_> {
     /// Whether the service would ask the SA at once, and have the answer soon.
     pub(crate) fn may_ask_first(&self, now: Moment) -> bool {
         self.served(now).is_some_and(|system| system.heartbeat().may_ask_first)
+    }
+
+    /// Whether the service is asking for this path, or would. On a loaded host, it may not have read our message yet.
+    pub(crate) fn is_recheck_coming(&self, key: &PathKey, now: Moment) -> bool {
+        self.may_ask_first(now) || self.is_service_asking(key, now)
+    }
+
+    fn is_service_asking(&self, key: &PathKey, now: Moment) -> bool {
+        let Some(system) = self.served(now) else { return false };
+        system.existing_traffic(key.ends.sgid).is_some_and(|traffic| {
+            served_keys(system, &key.without_sm())
+                .iter()
+                .flatten()
+                .any(|key| traffic.queries().is_asked(Purpose::Query.question(key)))
+        })
     }
 
     /// An old path, and a port number and class that share a path by promise, are each told once in a `ttl`.

@@ -13,7 +13,7 @@ use crate::early_probes::EarlyProbes;
 use crate::ipoib_paths::IpoibPaths;
 use crate::judge::Evidence;
 use crate::map::MapAddress;
-use crate::rechecks::RECHECK_WAIT;
+use crate::rechecks::PROMPT_RECHECK;
 use crate::routes::{Action, Admission, Caller, Outcome, RouteEngine, RouteRequest, TransactionId};
 use crate::sa_client::{SaClient, SaError, SaEvent};
 use crate::timeout::Timeout;
@@ -119,7 +119,7 @@ impl<Q> Server<Q> {
     /// Whether the share allows a query for an old path now, and its answer would come in time for a connection.
     pub fn may_ask_first(&self, evidence: &Evidence, now: Moment) -> bool {
         let timing = evidence.window(self.upkeep.gid(), now).traffic.timing(now);
-        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.delay(now).max(self.sa_delay) < RECHECK_WAIT
+        now >= self.upkeep.pacer.next_spare_query_at(0) && timing.delay(now).max(self.sa_delay) < PROMPT_RECHECK
     }
 
     /// A connection is using this query's path. If that is old, it is asked for again: at once if the connection waits

@@ -50,7 +50,7 @@ impl Timeout {
         self.0.min(1000 * MS)
     }
 
-    /// How long the SA may keep a connection waiting before an expired path stands in for its answer.
+    /// How long the SA may keep a connection waiting before an expired or old path stands in for its answer.
     pub(crate) fn wait_before_grace(self) -> Duration {
         (self.0 / 4).min(500 * MS)
     }

@@ -11,7 +11,7 @@ use super::pending::{Waiter, id_of};
 use super::state::RouteEngine;
 use super::transactions::Purpose;
 use crate::judge::{Evidence, Need, Verdict};
-use crate::rechecks::RECHECK_WAIT;
+use crate::rechecks::PROMPT_RECHECK;
 use crate::timeout::Timeout;
 use crate::window::LONGEST_REPLY;
 
@@ -31,6 +31,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     ) -> Admission {
         let RouteRequest { caller, timeout, since } = request;
         let awaits_recheck_until = self.tell_service(evidence, &exact, &key, &request, now);
+        self.is_last_request_lone = now < awaits_recheck_until;
         let is_miss = match evidence.judge(&key, caller.need(), since, now) {
             Verdict::Use(_) if now < awaits_recheck_until => false,
             Verdict::Use(usable) => {
@@ -68,7 +69,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         self.review(evidence, &id_of(&key), None, now);
     }
 
-    /// Returns until when the request waits for the SA's word on an old path. One that is part of a burst does not.
+    /// Returns until when the request may wait for the SA's word on an old path. One that is part of a burst does not.
     fn tell_service(
         &mut self,
         evidence: &Evidence,
@@ -81,10 +82,11 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             return Moment::PAST;
         }
         evidence.note_told(exact, now);
-        let is_lone = self.pending.is_empty() && now.since(self.times.last_request) > 2 * RECHECK_WAIT;
+        let quiet_for = now.since(self.times.last_request.max(self.times.last_awaited_recheck));
+        let is_lone = self.pending.is_empty() && quiet_for > 2 * PROMPT_RECHECK;
         let waits = is_lone && evidence.may_ask_first(now) && evidence.is_old(key, now);
         self.actions.push_back(Action::Recheck(exact.query(), waits));
-        if waits { now + RECHECK_WAIT.min(request.timeout.0 / 4) } else { Moment::PAST }
+        if waits { now + request.timeout.wait_before_grace() } else { Moment::PAST }
     }
 
     fn may_hold(&self, caller: Caller, can_finish: impl FnOnce() -> bool, now: Moment) -> bool {
@@ -242,25 +244,53 @@ mod tests {
         rig
     }
 
+    fn stop_asking_first(rig: &Rig) {
+        let system = rig.host.system();
+        system.set_heartbeat(tables::Heartbeat { may_ask_first: false, ..system.heartbeat() });
+    }
+
     #[test]
-    fn a_lone_connection_waits_a_moment_for_the_sas_word_on_an_old_path_and_a_burst_does_not() {
+    fn a_lone_connection_waits_for_the_sas_word_on_an_old_path_and_the_next_does_not() {
+        let mut rig = with_old_paths();
+        rig.ask(9);
+        rig.run_to(500);
+        assert_eq!(rig.answers, [(500, 1, Ok(9))]);
+        assert!(matches!(rig.ask(8), Admission::Hit(_)));
+    }
+
+    #[test]
+    fn in_a_burst_only_the_first_waits_and_not_for_long() {
         let mut rig = with_old_paths();
         assert!(matches!([rig.ask(9), rig.ask(8)], [Admission::Held, Admission::Hit(_)]));
-        rig.run_to(100);
+        rig.run_to(1000);
         assert_eq!((&rig.rechecks[..], &rig.answers[..]), (&[true, false][..], &[(50, 1, Ok(9))][..]));
+    }
+
+    #[test]
+    fn the_wait_is_short_if_the_service_turns_out_not_to_ask_for_that_path() {
+        let waited = [8, 9].map(|asked| {
+            let mut rig = with_old_paths();
+            rig.ask(9);
+            stop_asking_first(&rig);
+            let question = Purpose::Query.question(&served_key(asked));
+            rig.host.system().traffic(key(9).ends.sgid, START).queries().claim(question, 1, START);
+            rig.run_to(1000);
+            rig.answers[0].0
+        });
+        assert_eq!(waited, [50, 500]);
     }
 
     #[test]
     fn it_takes_the_new_path_as_soon_as_the_service_has_it() {
         let mut rig = with_old_paths();
         rig.ask(9);
-        rig.run_to(5);
+        rig.run_to(200);
         let moved = changed_path(9, |path| path.dlid = wire::Lid(90.into()));
         rig.host
             .system()
             .put(&served_key(9), tables::Entry::from_sa(Some(moved), rig.now, tables::Lifetime::ServiceTtl));
         rig.host.system().announce(key(9).ends.dgid);
-        rig.run_to(100);
-        assert_eq!(rig.answers, [(5, 1, Ok(90))]);
+        rig.run_to(1000);
+        assert!(matches!(rig.answers[..], [(200..=210, 1, Ok(90))]), "{:?}", rig.answers);
     }
 }

@@ -34,3 +34,4 @@ pub(crate) use dispatch::RESERVATION;
 pub use interface::{Action, Admission, Caller, Outcome, RouteError, RouteRequest, TransactionId};
 pub use state::RouteEngine;
 pub(crate) use stepping::SLOW_POLL;
+pub(crate) use transactions::Purpose;

@@ -17,7 +17,7 @@ pub struct Waiter {
     pub is_miss: bool,
     /// The SA's silence before this does not count towards its timeout. `None` until it needs the SA.
     pub counts_silence_from: Option<Moment>,
-    /// Until then it does not take an old path, since the SA is being asked again.
+    /// Until then it does not take an old path, if the SA is being asked again.
     pub awaits_recheck_until: Moment,
 }
 

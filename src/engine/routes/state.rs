@@ -36,6 +36,8 @@ pub struct RouteEngine<W, H> {
     pub(super) takes_newest: bool,
     /// Whether the next free slot is reserved for this process.
     pub(super) has_reservation: bool,
+    /// Whether the last request began to wait for a recheck. Any that follows shows it to be part of a burst.
+    pub(super) is_last_request_lone: bool,
     /// How long ibacm, or a service that has hung, may sit on a query before the SA sees it.
     pub(super) listener_delay: Duration,
 }
@@ -44,6 +46,8 @@ pub struct RouteEngine<W, H> {
 pub(super) struct Times {
     pub last_step: Moment,
     pub last_request: Moment,
+    /// When a request was last seen to be waiting for a recheck.
+    pub last_awaited_recheck: Moment,
     /// It means nothing while the engine is idle.
     pub next_step: Moment,
     /// When every pending path is next looked at.
@@ -72,6 +76,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             told_service: Hurry::default(),
             takes_newest: false,
             has_reservation: false,
+            is_last_request_lone: false,
             listener_delay: Duration::ZERO,
         }
     }
