@@ -67,6 +67,7 @@ test_no_id_of_ours_is_destroyed_while_its_address_is_resolved() {
     exits 0 user rdmaresolve warm 'node[4-43]'
     go_cold 'rate 200'
     has "$(ours rank 4 40 2000)" resolved=40
+    at_most 40 "$(neighbour_misses)"
     echo 0 >$tracing/events/kprobes/cancelled/enable
     same "$(awk '{ print $2 }' $tracing/kprobe_profile)" 0
 }

@@ -6,6 +6,7 @@
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -32,6 +33,12 @@ enum Stage {
 /// What to report of a transaction, and its next stage unless it has ended.
 type Step = io::Result<(Outcome, Option<Stage>)>;
 
+struct Unawaited {
+    id: KernelId,
+    /// `None` for the id of a cancelled query.
+    solicits: Option<IpAddr>,
+}
+
 #[derive(Default)]
 pub struct PrivateIds {
     /// The kernel lets only those use it who have the credentials that it was opened with.
@@ -44,7 +51,9 @@ pub struct PrivateIds {
     ///
     /// The kernel finds the request to cancel by the id's place in memory. If its worker is held up, the finished request
     /// of an earlier id in that place is still listed. That one is cancelled, ours outlives its id, and the host crashes.
-    unawaited: BTreeMap<u32, KernelId>,
+    unawaited: BTreeMap<u32, Unawaited>,
+    /// The solicited addresses that the kernel has resolved.
+    found: Vec<IpAddr>,
     /// Ids whose transactions have ended. Destroying one takes long enough that its answer should go first.
     spent: Vec<KernelId>,
     outcomes: Vec<(TransactionId, Outcome)>,
@@ -80,12 +89,16 @@ impl PrivateIds {
     }
 
     /// Has the kernel ask for the target's neighbour, which it goes on doing after the id has timed out.
-    /// Returns the id's handle.
-    pub fn solicit(&mut self, target: &Target) -> io::Result<u32> {
+    pub fn solicit(&mut self, target: &Target, ip: IpAddr) -> io::Result<()> {
         const AT_ONCE: Duration = Duration::from_millis(1);
         let id = self.resolve_address(target, target.space, AT_ONCE)?;
-        self.unawaited.insert(id.handle, id);
-        Ok(id.handle)
+        self.unawaited.insert(id.handle, Unawaited { id, solicits: Some(ip) });
+        Ok(())
+    }
+
+    /// The addresses that [`PrivateIds::poll`] has seen resolved on soliciting ids.
+    pub fn take_found(&mut self) -> Vec<IpAddr> {
+        std::mem::take(&mut self.found)
     }
 
     pub fn fd(&self) -> Option<RawFd> {
@@ -134,7 +147,7 @@ impl PrivateIds {
     pub fn cancel(&mut self, transaction: TransactionId) {
         for (handle, (_, id, stage)) in self.ids.extract_if(.., |_, (carried, ..)| *carried == transaction) {
             match stage {
-                Stage::BeforeQuery(_) => drop(self.unawaited.insert(handle, id)),
+                Stage::BeforeQuery(_) => drop(self.unawaited.insert(handle, Unawaited { id, solicits: None })),
                 Stage::Query | Stage::BeforeProbe(_) | Stage::Probe => destroy(self.channel.as_ref(), [id].into_iter()),
             }
         }
@@ -162,7 +175,10 @@ impl PrivateIds {
             match event? {
                 event if self.ids.contains_key(&event.handle) => self.advance(&event),
                 event => {
-                    self.spent.extend(self.unawaited.remove(&event.handle));
+                    if let Some(Unawaited { id, solicits }) = self.unawaited.remove(&event.handle) {
+                        self.found.extend(solicits.filter(|_| event.kind == cm_event::ADDR_RESOLVED));
+                        self.spent.push(id);
+                    }
                     others.push(event);
                 }
             }

@@ -1,8 +1,7 @@
 //! Carries out the ARP engine's actions, and tells it which neighbours the kernel has learned.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -11,14 +10,14 @@ use drivers::network_state::{NeighbourState, NetworkState};
 use drivers::private_ids::PrivateIds;
 use drivers::rtnetlink::Monitor;
 use engine::addresses::NetworkChange;
-use engine::arp::{AddressRange, ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
+use engine::arp::{AddressRange, ArpAction, ArpAdmission, ArpEngine, ArpRequest, InRange, Neighbour, bulk_read_due};
 use tables::counters::Counter;
-use wire::{Target, cm_event};
+use wire::Target;
 
-use crate::caches::{BULK_PER_QUESTION, Caches, origin};
+use crate::caches::{Caches, origin};
 use crate::route_driver::{Client, hurry_service, process_tag};
 
-/// After so many requests outside any range, and at each doubling, the range around the last one is read.
+/// After so many requests outside any range, the range around the last one is read.
 const BEFORE_RANGE: usize = 4;
 
 pub struct ArpDriver {
@@ -27,15 +26,13 @@ pub struct ArpDriver {
     monitor: Option<Monitor>,
     network: Option<NetworkState>,
     private_ids: PrivateIds,
-    /// The addresses that private ids are soliciting, by their handles.
-    soliciting: BTreeMap<u32, IpAddr>,
     outside_ranges: usize,
 }
 
 impl ArpDriver {
     pub fn new() -> Self {
-        let (monitor, network, private_ids, soliciting, outside_ranges) = Default::default();
-        Self { engine: ArpEngine::new(process_tag()), monitor, network, private_ids, soliciting, outside_ranges }
+        let (monitor, network, private_ids, outside_ranges) = Default::default();
+        Self { engine: ArpEngine::new(process_tag()), monitor, network, private_ids, outside_ranges }
     }
 
     pub fn engine(&self) -> &ArpEngine<Client, Target> {
@@ -65,7 +62,8 @@ impl ArpDriver {
         }
         let is_watched = self.monitor.as_mut().is_some_and(|monitor| monitor.watch(request.neighbour.ip).is_ok());
         let Some(evidence) = caches.evidence().filter(|_| is_watched) else { return ArpAdmission::Go };
-        if self.has_become_known(caches, request.neighbour, &target) {
+        let in_range = || find_in_range(caches, &request.neighbour, &target);
+        if in_range().or_else(|| self.add_range_if_due(caches, request.neighbour, &target)) == Some(InRange::Known) {
             return ArpAdmission::Go;
         }
         self.engine.request(&evidence, (client, target), request, can_release, clock::now())
@@ -100,11 +98,10 @@ impl ArpDriver {
             }
         }
         if self.private_ids.needs_poll(ready) {
+            let _ = self.private_ids.poll();
             // No notification comes for a neighbour that a range took for unknown, and the kernel knew.
-            for event in self.private_ids.poll().unwrap_or_default() {
-                if let (Some(ip), cm_event::ADDR_RESOLVED) = (self.soliciting.remove(&event.handle), event.kind) {
-                    self.engine.learn(&evidence, ip, clock::now());
-                }
+            for ip in self.private_ids.take_found() {
+                self.engine.learn(&evidence, ip, clock::now());
             }
             self.private_ids.destroy_unused();
         }
@@ -137,23 +134,18 @@ impl ArpDriver {
         if let Some(evidence) = caches.evidence() {
             self.engine.abandon(&evidence, clock::now());
         }
-        (self.monitor, self.network, self.private_ids, self.soliciting, self.outside_ranges) = Default::default();
+        (self.monitor, self.network, self.private_ids, self.outside_ranges) = Default::default();
         caches.neighbours.ranges.clear();
     }
 
-    /// Whether a range says so. If none has the address, one may be read now. The monitor must be watching it.
-    fn has_become_known(&mut self, caches: &Caches, neighbour: Neighbour, target: &Target) -> bool {
-        if state_in_range(caches, &neighbour, target).is_none() {
-            self.outside_ranges += 1;
-            if self.outside_ranges >= BEFORE_RANGE
-                && self.outside_ranges.is_power_of_two()
-                && let Ok(range) = read_range(neighbour, self.outside_ranges * BULK_PER_QUESTION)
-            {
-                caches.neighbours.ranges.add(origin(&target.source, &target.destination), range);
-                self.outside_ranges = 0;
-            }
-        }
-        state_in_range(caches, &neighbour, target) == Some(NeighbourState::Known)
+    /// For a neighbour that no range has. Returns what the new one says of it. The monitor must be watching it.
+    fn add_range_if_due(&mut self, caches: &Caches, neighbour: Neighbour, target: &Target) -> Option<InRange> {
+        self.outside_ranges += 1;
+        let range = read_range(neighbour, bulk_read_due(self.outside_ranges, BEFORE_RANGE)?).ok()?;
+        let found = range.find(neighbour.ip);
+        caches.neighbours.ranges.add(origin(&target.source, &target.destination), range);
+        self.outside_ranges = 0;
+        found
     }
 
     fn state_of(&mut self, neighbour: &Neighbour) -> Option<NeighbourState> {
@@ -162,10 +154,11 @@ impl ArpDriver {
 
     /// `None` if nothing was sent.
     fn solicit(&mut self, caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<()> {
-        let state = state_in_range(caches, neighbour, target).or_else(|| self.state_of(neighbour));
-        state.filter(|&state| state == NeighbourState::Unknown)?;
-        self.soliciting.insert(self.private_ids.solicit(target).ok()?, neighbour.ip);
-        Some(())
+        let is_unknown = match find_in_range(caches, neighbour, target) {
+            Some(found) => found != InRange::Known,
+            None => self.state_of(neighbour) == Some(NeighbourState::Unknown),
+        };
+        is_unknown.then(|| self.private_ids.solicit(target, neighbour.ip).ok())?
     }
 
     fn report_tests(&mut self, caches: &Caches) {
@@ -177,10 +170,8 @@ impl ArpDriver {
     }
 }
 
-/// `None` if no range has it. A range does not know whether the kernel is already asking.
-fn state_in_range(caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<NeighbourState> {
-    let unknown = caches.neighbours.ranges.unknown(origin(&target.source, &target.destination), neighbour.ip)?;
-    Some(if unknown.is_some() { NeighbourState::Unknown } else { NeighbourState::Known })
+fn find_in_range(caches: &Caches, neighbour: &Neighbour, target: &Target) -> Option<InRange> {
+    caches.neighbours.ranges.find(origin(&target.source, &target.destination), neighbour.ip)
 }
 
 /// Fails if one of the kernel's tables has more than about `most` entries.

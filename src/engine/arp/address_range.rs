@@ -14,6 +14,13 @@ pub struct AddressRange {
     known: BTreeSet<IpAddr>,
 }
 
+/// What a range says of an address that it has. It does not know whether the kernel is already asking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InRange {
+    Known,
+    Unknown(Neighbour),
+}
+
 impl AddressRange {
     /// The widest around this neighbour. `prefixes` are the destinations of all routes and rules.
     pub fn around(neighbour: Neighbour, prefixes: &[Prefix], mut known: BTreeSet<IpAddr>) -> Self {
@@ -32,19 +39,16 @@ impl AddressRange {
         Self { addresses: first..=last, link, known }
     }
 
-    pub fn contains(&self, ip: IpAddr) -> bool {
-        self.addresses.contains(&ip)
-    }
-
-    /// For an address in the range. `None` if the kernel knows its neighbour.
-    pub fn unknown(&self, ip: IpAddr) -> Option<Neighbour> {
-        (!self.known.contains(&ip)).then_some(Neighbour { ip, link: self.link })
+    /// `None` if the address is outside it.
+    pub fn find(&self, ip: IpAddr) -> Option<InRange> {
+        let unknown = InRange::Unknown(Neighbour { ip, link: self.link });
+        self.addresses.contains(&ip).then(|| if self.known.contains(&ip) { InRange::Known } else { unknown })
     }
 
     /// Follows a change. False if the range no longer holds.
     pub fn survives(&mut self, change: &NetworkChange) -> bool {
         match *change {
-            NetworkChange::Neighbour(ip, Some(_)) if self.contains(ip) => drop(self.known.insert(ip)),
+            NetworkChange::Neighbour(ip, Some(_)) if self.addresses.contains(&ip) => drop(self.known.insert(ip)),
             NetworkChange::Neighbour(ip, _) => drop(self.known.remove(&ip)),
             NetworkChange::Prefix(_) | NetworkChange::Anything => return false,
         }
@@ -94,8 +98,10 @@ mod tests {
     #[test]
     fn it_follows_neighbours_and_does_not_outlast_a_change_of_routes() {
         let mut range = around("10.1.0.9", &[("10.1.0.0", 16)], &["10.1.0.5"]);
-        let are_unknown = |range: &AddressRange| ["10.1.0.5", "10.1.0.6"].map(|text| range.unknown(ip(text)).is_some());
-        assert_eq!(are_unknown(&range), [false, true]);
+        let are_unknown = |range: &AddressRange| {
+            ["10.1.0.5", "10.1.0.6"].map(|text| matches!(range.find(ip(text)), Some(InRange::Unknown(_))))
+        };
+        assert_eq!((are_unknown(&range), range.find(ip("10.2.0.1"))), ([false, true], None));
         assert!(range.survives(&NetworkChange::Neighbour(ip("10.1.0.5"), None)));
         assert!(range.survives(&NetworkChange::Neighbour(ip("10.1.0.6"), Some(Gid::ZERO))));
         assert_eq!(are_unknown(&range), [true, false]);

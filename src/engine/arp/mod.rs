@@ -17,10 +17,12 @@
 //! | `release` | When a request that got no answer goes to the kernel, and with which timeout |
 //! | `stepping` | When the engine next needs to run |
 //!
-//! `interface` and `state` hold the types that those work on. `address_range` tells which neighbours the kernel does not know.
+//! `interface` and `state` hold the types that those work on. `address_range` tells which neighbours the kernel does not know,
+//! and `bulk` when to read them all at once.
 
 mod address_range;
 mod answers;
+mod bulk;
 mod interface;
 mod pause;
 mod release;
@@ -32,6 +34,7 @@ mod state;
 mod stepping;
 mod turns;
 
-pub use address_range::AddressRange;
+pub use address_range::{AddressRange, InRange};
+pub use bulk::bulk_read_due;
 pub use interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour};
 pub use state::ArpEngine;

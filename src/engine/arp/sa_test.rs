@@ -72,8 +72,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     }
 
     /// Only if someone waits for a turn or has a fallback, or others' answers keep a silent peer's timeout from running.
-    /// A service would answer it from its table. So if that is busy, or
-    /// has lately found the SA silent, the peer's is taken to be in the same state.
+    /// A service would answer it from its table. So if that is busy, or has lately found the SA silent, the peer's is
+    /// taken to be in the same state.
     fn is_test_of_use(&self, evidence: &Evidence, link: &Link, now: Moment) -> bool {
         let slots = evidence.arp_window(link.port, now).traffic.queries();
         let is_awaited =

@@ -17,5 +17,5 @@ pub use attachments::VerbsPort;
 pub use freshness::HELPER_IDLE_LIMIT;
 pub use hosts_file::HostsFile;
 pub use namespace::{Namespace, forget_namespace};
-pub use neighbours::{BULK_PER_QUESTION, origin};
+pub use neighbours::origin;
 pub use path_tables::TableFiles;

@@ -13,7 +13,7 @@ use drivers::clock;
 use drivers::network_state::{NeighbourState, NetworkState};
 use drivers::port::Port;
 use drivers::table_memory::private_table;
-use engine::arp::{Link, Neighbour};
+use engine::arp::{InRange, Link, Neighbour, bulk_read_due};
 use tables::{Table, hash};
 use wire::{Gid, Moment, PKey, SockAddr, ip_words};
 use zerocopy::transmute;
@@ -23,10 +23,8 @@ use super::freshness::Freshness;
 use super::namespace::Namespace;
 use super::ranges::Ranges;
 
-/// After so many neighbours in a row have been found known, and at each doubling, the kernel's table is read in bulk.
+/// After so many neighbours in a row have been found known, the kernel's table is read in bulk.
 const BEFORE_BULK: usize = 8;
-/// About how many entries of a bulk read cost what one question does.
-pub const BULK_PER_QUESTION: usize = 128;
 
 pub struct Neighbours {
     cleared: ClearedAddresses,
@@ -66,8 +64,11 @@ impl Neighbours {
         if source.is_set() && source.family() != destination.family() {
             return None;
         }
-        let ask_kernel = || self.ask_kernel(freshness, (source, destination), ip);
-        self.ranges.unknown(origin(source, destination), ip).unwrap_or_else(ask_kernel)
+        match self.ranges.find(origin(source, destination), ip) {
+            Some(InRange::Known) => None,
+            Some(InRange::Unknown(neighbour)) => Some(neighbour),
+            None => self.ask_kernel(freshness, (source, destination), ip),
+        }
     }
 
     fn ask_kernel(
@@ -101,8 +102,8 @@ impl Neighbours {
             Err(_) => clear(&[ip], Span::Network),
         }
         let in_a_row = self.found_known.fetch_add(1, Relaxed) + 1;
-        if in_a_row >= BEFORE_BULK && in_a_row.is_power_of_two() {
-            let _ = network.known_beside(&neighbour, in_a_row * BULK_PER_QUESTION, |ips| clear(ips, Span::Host));
+        if let Some(most) = bulk_read_due(in_a_row, BEFORE_BULK) {
+            let _ = network.known_beside(&neighbour, most, |ips| clear(ips, Span::Host));
         }
         None
     }

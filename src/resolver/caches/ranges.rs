@@ -4,17 +4,17 @@ use std::net::IpAddr;
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use engine::addresses::NetworkChange;
-use engine::arp::{AddressRange, Neighbour};
+use engine::arp::{AddressRange, InRange};
 
 /// Each has the origin for which its route was found.
 #[derive(Default)]
 pub struct Ranges(RwLock<Vec<(u64, AddressRange)>>);
 
 impl Ranges {
-    /// What [`AddressRange::unknown`] says, if a range has the address. It never waits for another thread.
-    pub fn unknown(&self, origin: u64, ip: IpAddr) -> Option<Option<Neighbour>> {
+    /// `None` if no range has the address. It never waits for another thread.
+    pub fn find(&self, origin: u64, ip: IpAddr) -> Option<InRange> {
         let ranges = self.0.try_read().ok()?;
-        ranges.iter().find(|(from, range)| *from == origin && range.contains(ip)).map(|(_, range)| range.unknown(ip))
+        ranges.iter().filter(|(from, _)| *from == origin).find_map(|(_, range)| range.find(ip))
     }
 
     pub fn add(&self, origin: u64, range: AddressRange) {

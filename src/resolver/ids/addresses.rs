@@ -42,7 +42,6 @@ pub struct HeldAddress {
 #[derive(Default)]
 pub struct HeldAddresses {
     held: BTreeMap<u32, HeldAddress>,
-    last_held: u32,
     /// Those whose next event stands for an `ADDR_ERROR` with this status, each with its address in memory.
     failed: BTreeMap<u32, (usize, i32)>,
 }
@@ -61,7 +60,7 @@ impl HeldAddresses {
         // An id that had this handle was closed behind our back.
         self.forget(arp, kernel.handle);
         // While an id is held, its channel is known to be open to the helper.
-        let proven = self.held.get(&self.last_held).filter(|id| id.call.kernel.channel == kernel.channel);
+        let proven = self.held.values().next_back().filter(|id| id.call.kernel.channel == kernel.channel);
         let can_release = || {
             let checked = || FileId::of(kernel.channel).ok().filter(|_| is_helper_fit());
             let channel_file = proven.map(|id| id.channel_file).or_else(checked);
@@ -72,7 +71,6 @@ impl HeldAddresses {
         let admission = arp.request(caches, (Client::Id(kernel.handle), target), request, can_release);
         if let (ArpAdmission::Held, Some((channel_file, bound_to))) = (admission, identity) {
             log::debug!("address {}: waiting for a turn at ARP", call.destination);
-            self.last_held = kernel.handle;
             self.held.insert(kernel.handle, HeldAddress { call, request, channel_file, bound_to });
         }
         admission
@@ -161,11 +159,9 @@ fn bind(call: &AddressCall) -> Option<SockAddr> {
     } else if destination.link_scope().is_some() {
         // Only the kernel's own binding also ties the id to the link.
         return kernel.source().ok().filter(|bound| !bound.is_set());
-    } else if let Err(error) = kernel.bind(&destination.wildcard())
+    } else if let Err(error) = kernel.bind(&destination.wildcard()) {
         // A call that failed has left the id bound, and librdmacm does not show that.
-        && error.raw_os_error() != Some(libc::EINVAL)
-    {
-        return None;
+        (error.raw_os_error() == Some(libc::EINVAL) && kernel.lacks_route()).then_some(())?;
     }
     kernel.source().ok().filter(|bound| !bound.is_set() || bound.family() == destination.family())
 }
