@@ -221,7 +221,7 @@ start_service_behind_a_guard() {
 
 # Its peak in kB, with the whole table.
 service_memory() {
-    awk -v table="$(du -k /run/rdmaresolve/paths.v4 | cut -f1)" \
+    awk -v table="$(du -k /run/rdmaresolve/paths.v5 | cut -f1)" \
         '{ kb[$1] = $2 } END { print kb["VmHWM:"] - kb["RssShmem:"] + table }' "/proc/$SERVICE/status"
 }
 

@@ -35,23 +35,21 @@ impl Evidence<'_> {
     }
 
     /// Whether the service would ask the SA at once, and have the answer soon.
-    pub(crate) fn may_ask_first(&self, now: Moment) -> bool {
-        self.served(now).is_some_and(|system| system.heartbeat().may_ask_first)
+    pub(crate) fn may_ask_first(&self, key: &PathKey, now: Moment) -> bool {
+        let traffic = self.served(now).and_then(|system| system.existing_traffic(key.ends.sgid));
+        traffic.is_some_and(|traffic| traffic.timing(now).may_ask_first)
     }
 
     /// Whether the service is asking for this path, or would. On a loaded host, it may not have read our message yet.
     pub(crate) fn is_recheck_coming(&self, key: &PathKey, now: Moment) -> bool {
-        self.may_ask_first(now) || self.is_service_asking(key, now)
+        self.may_ask_first(key, now) || self.is_service_asking(key, now)
     }
 
     fn is_service_asking(&self, key: &PathKey, now: Moment) -> bool {
         let Some(system) = self.served(now) else { return false };
-        system.existing_traffic(key.ends.sgid).is_some_and(|traffic| {
-            served_keys(system, &key.without_sm())
-                .iter()
-                .flatten()
-                .any(|key| traffic.queries().is_asked(Purpose::Query.question(key)))
-        })
+        let Some(traffic) = system.existing_traffic(key.ends.sgid) else { return false };
+        let keys = served_keys(system, &key.without_sm());
+        keys.iter().flatten().any(|key| traffic.queries().is_asked(Purpose::Query.question(key)))
     }
 
     /// An old path, and a port number and class that share a path by promise, are each told once in a `ttl`.

@@ -116,8 +116,14 @@ impl<Q> Server<Q> {
         evidence.own.counters().add(Counter::MapWrongGuesses, self.arp.learn(link, found).into());
     }
 
+    /// Tells the table's readers whether a lone connection on this port should wait for a recheck.
+    pub fn offer_rechecks(&self, evidence: &Evidence, now: Moment) {
+        let may_ask_first = self.may_ask_first(evidence, now);
+        evidence.own.traffic(self.upkeep.gid(), now).change_timing(now, |timing| timing.may_ask_first = may_ask_first);
+    }
+
     /// Whether the share allows a query for an old path now, and its answer would come in time for a connection.
-    pub fn may_ask_first(&self, evidence: &Evidence, now: Moment) -> bool {
+    fn may_ask_first(&self, evidence: &Evidence, now: Moment) -> bool {
         let timing = evidence.window(self.upkeep.gid(), now).traffic.timing(now);
         now >= self.upkeep.pacer.next_spare_query_at(0) && timing.delay(now).max(self.sa_delay) < PROMPT_RECHECK
     }
@@ -536,6 +542,20 @@ mod tests {
         assert_eq!(rig.server.next_recheck_at(), Moment::NEVER);
         rig.server.learn_neighbour(&rig.host.evidence(), 1, found);
         assert!(rig.server.next_recheck_at() <= rig.now);
+    }
+
+    #[test]
+    fn the_last_spare_query_is_seen_in_flight_before_the_offer_ends() {
+        let mut rig = Rig::new();
+        let evidence = rig.host.evidence();
+        while rig.server.upkeep.pacer.next_spare_query_at(1) <= rig.now {
+            rig.server.upkeep.pacer.spend_spare_query(rig.now);
+        }
+        rig.server.ask_again(&evidence, served_key(9), rig.now);
+        rig.server.offer_rechecks(&evidence, rig.now);
+        rig.host.beat(rig.now);
+        assert!(!evidence.may_ask_first(&key(9), rig.now));
+        assert_eq!([9, 8].map(|peer| evidence.is_recheck_coming(&key(peer), rig.now)), [true, false]);
     }
 
     #[test]

@@ -264,6 +264,7 @@ impl Service {
         shared.table.set_qos_ports(
             shared.rules.qos_ports.filter(|_| servers.iter().any(|server| server.upkeep.relies_on_promise())),
         );
+        servers.iter().for_each(|server| server.offer_rechecks(&shared.evidence(), now));
         shared.table.set_heartbeat(Heartbeat {
             checked_at,
             until,
@@ -273,7 +274,6 @@ impl Service {
             is_outdated: self.is_outdated,
             is_promise_broken: shared.rules.qos_ports != shared.settings.qos_ports,
             is_holding: servers.iter().any(|server| server.is_holding()),
-            may_ask_first: servers.iter().any(|server| server.may_ask_first(&shared.evidence(), now)),
             uses_map: shared.settings.map.is_some() && servers.iter().any(|server| server.upkeep.uses_map()),
         });
     }

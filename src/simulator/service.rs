@@ -96,9 +96,9 @@ impl HostService {
             service_ttl: SERVICE_TTL,
             is_holding: self.server.is_holding(),
             uses_map: self.server.upkeep.uses_map(),
-            may_ask_first: self.server.may_ask_first(&self.evidence(), now),
             ..Heartbeat::default()
         };
+        self.server.offer_rechecks(&self.evidence(), now);
         self.table.set_heartbeat(heartbeat);
         self.table
     }

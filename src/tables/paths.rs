@@ -19,7 +19,7 @@ use crate::told::{self, Told};
 use crate::traffic::{self, PortTraffic};
 
 /// Part of each file's name and header. Raise it for any change of layout or meaning.
-pub const VERSION: u8 = 4;
+pub const VERSION: u8 = 5;
 const MAGIC: u64 = u64::from_le_bytes([b'r', b'd', b'm', b'a', b'r', b'e', b's', VERSION]);
 
 const MAGIC_AT: usize = 0;
@@ -104,8 +104,6 @@ pub struct Heartbeat {
     pub is_promise_broken: bool,
     /// Whether it has queries of the kernel's that it has yet to answer.
     pub is_holding: bool,
-    /// Whether its share allows a query for an old path now, and the SA is prompt.
-    pub may_ask_first: bool,
     /// Whether the paths of the site's map have passed a survey.
     pub uses_map: bool,
 }
@@ -295,9 +293,8 @@ impl PathTable {
     pub fn set_heartbeat(&self, heartbeat: Heartbeat) {
         let [ttl, service_ttl] =
             [heartbeat.ttl, heartbeat.service_ttl].map(|span| span.as_secs() * 1000 + u64::from(span.subsec_millis()));
-        let Heartbeat { has_seen_qos, is_outdated, is_promise_broken, is_holding, may_ask_first, uses_map, .. } =
-            heartbeat;
-        let flags = [has_seen_qos, is_outdated, is_promise_broken, is_holding, may_ask_first, uses_map];
+        let Heartbeat { has_seen_qos, is_outdated, is_promise_broken, is_holding, uses_map, .. } = heartbeat;
+        let flags = [has_seen_qos, is_outdated, is_promise_broken, is_holding, uses_map];
         let flags = flags.into_iter().rev().fold(0, |word, flag| word << 1 | u64::from(flag));
         for (at, value) in [(TTL_AT, ttl), (SERVICE_TTL_AT, service_ttl), (FLAGS_AT, flags)] {
             self.header[at].store(value, Relaxed);
@@ -315,7 +312,7 @@ impl PathTable {
         let [ttl, service_ttl] =
             [TTL_AT, SERVICE_TTL_AT].map(|at| Duration::from_millis(self.header[at].load(Relaxed)));
         let flags = self.header[FLAGS_AT].load(Relaxed);
-        let [has_seen_qos, is_outdated, is_promise_broken, is_holding, may_ask_first, uses_map] =
+        let [has_seen_qos, is_outdated, is_promise_broken, is_holding, uses_map] =
             std::array::from_fn(|bit| flags >> bit & 1 != 0);
         Heartbeat {
             checked_at,
@@ -326,7 +323,6 @@ impl PathTable {
             is_outdated,
             is_promise_broken,
             is_holding,
-            may_ask_first,
             uses_map,
         }
     }
@@ -471,7 +467,7 @@ mod tests {
         table.note_sample(&key(1), NOW);
         table.note_peer_change(key(1).ends.dgid, NOW);
         let digest = heap.words().fold(0u64, |sum, word| sum.wrapping_mul(31).wrapping_add(word.load(Relaxed)));
-        assert_eq!((VERSION, digest), (4, 18362137867919802025));
+        assert_eq!((VERSION, digest), (5, 13121565217949137847));
     }
 
     #[test]

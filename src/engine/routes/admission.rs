@@ -11,11 +11,12 @@ use super::pending::{Waiter, id_of};
 use super::state::RouteEngine;
 use super::transactions::Purpose;
 use crate::judge::{Evidence, Need, Verdict};
-use crate::rechecks::PROMPT_RECHECK;
 use crate::timeout::Timeout;
 use crate::window::LONGEST_REPLY;
 
 const REFRESH_TIMEOUT: Timeout = Timeout(Duration::from_secs(4));
+/// A connection is part of a burst unless there has been none for this long.
+const LONE_AFTER: Duration = Duration::from_millis(100);
 
 impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     /// `exact` is the caller's own key, and its answer is kept under `key`. `can_finish` says whether the driver could give an id its
@@ -31,7 +32,6 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
     ) -> Admission {
         let RouteRequest { caller, timeout, since } = request;
         let awaits_recheck_until = self.tell_service(evidence, &exact, &key, &request, now);
-        self.is_last_request_lone = now < awaits_recheck_until;
         let is_miss = match evidence.judge(&key, caller.need(), since, now) {
             Verdict::Use(_) if now < awaits_recheck_until => false,
             Verdict::Use(usable) => {
@@ -67,6 +67,8 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         self.step_by(now);
         self.pending.get_or_add(key, how, REFRESH_TIMEOUT).refresh_until = Some(now + LONGEST_REPLY);
         self.review(evidence, &id_of(&key), None, now);
+        // Whoever waits for a recheck must find it in flight.
+        self.dispatch(evidence, now);
     }
 
     /// Returns until when the request may wait for the SA's word on an old path. One that is part of a burst does not.
@@ -78,13 +80,16 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
         request: &RouteRequest,
         now: Moment,
     ) -> Moment {
-        if request.caller.need() != Need::Connection || !evidence.has_news(exact, now) {
+        if request.caller.need() != Need::Connection {
+            return Moment::PAST;
+        }
+        let is_lone = self.pending.is_empty() && now.since(self.times.last_connection) > LONE_AFTER;
+        (self.times.last_connection, self.is_last_connection_lone) = (now, is_lone);
+        if !evidence.has_news(exact, now) {
             return Moment::PAST;
         }
         evidence.note_told(exact, now);
-        let quiet_for = now.since(self.times.last_request.max(self.times.last_awaited_recheck));
-        let is_lone = self.pending.is_empty() && quiet_for > 2 * PROMPT_RECHECK;
-        let waits = is_lone && evidence.may_ask_first(now) && evidence.is_old(key, now);
+        let waits = is_lone && evidence.may_ask_first(key, now) && evidence.is_old(key, now);
         self.actions.push_back(Action::Recheck(exact.query(), waits));
         if waits { now + request.timeout.wait_before_grace() } else { Moment::PAST }
     }
@@ -153,7 +158,7 @@ mod tests {
     use Counter::{RouteHits, RouteMisses};
 
     use super::*;
-    use crate::fixtures::{MS, START, changed_path, key, path, served_key};
+    use crate::fixtures::{MS, START, changed_path, gid, key, path, served_key};
     use crate::routes::rig::{Rig, peers};
 
     fn kind(admission: Admission) -> &'static str {
@@ -240,13 +245,13 @@ mod tests {
             rig.host.sight(peer, true, START);
         }
         system.note_sample(&served_key(9), START);
-        system.set_heartbeat(tables::Heartbeat { may_ask_first: true, ..system.heartbeat() });
+        offer_rechecks(&rig, 1, true);
         rig
     }
 
-    fn stop_asking_first(rig: &Rig) {
-        let system = rig.host.system();
-        system.set_heartbeat(tables::Heartbeat { may_ask_first: false, ..system.heartbeat() });
+    fn offer_rechecks(rig: &Rig, port: u16, may_ask_first: bool) {
+        let traffic = rig.host.system().traffic(gid(port), START);
+        traffic.change_timing(START, |timing| timing.may_ask_first = may_ask_first);
     }
 
     #[test]
@@ -262,8 +267,22 @@ mod tests {
     fn in_a_burst_only_the_first_waits_and_not_for_long() {
         let mut rig = with_old_paths();
         assert!(matches!([rig.ask(9), rig.ask(8)], [Admission::Held, Admission::Hit(_)]));
+        rig.run_to(30);
+        rig.engine.table_changed(rig.now);
         rig.run_to(1000);
         assert_eq!((&rig.rechecks[..], &rig.answers[..]), (&[true, false][..], &[(50, 1, Ok(9))][..]));
+    }
+
+    #[test]
+    fn a_steady_run_of_connections_is_a_burst_too() {
+        let mut rig = with_old_paths();
+        rig.host.learn(7, START);
+        rig.host.sight(7, true, START);
+        for ms in [0, 60, 120] {
+            rig.run_to(ms);
+            assert_eq!(kind(rig.ask(7)), "hit");
+        }
+        assert_eq!(kind(rig.ask(9)), "hit");
     }
 
     #[test]
@@ -271,9 +290,10 @@ mod tests {
         let waited = [8, 9].map(|asked| {
             let mut rig = with_old_paths();
             rig.ask(9);
-            stop_asking_first(&rig);
+            offer_rechecks(&rig, 1, false);
+            offer_rechecks(&rig, 2, true);
             let question = Purpose::Query.question(&served_key(asked));
-            rig.host.system().traffic(key(9).ends.sgid, START).queries().claim(question, 1, START);
+            rig.host.system().traffic(gid(1), START).queries().claim(question, 1, START);
             rig.run_to(1000);
             rig.answers[0].0
         });

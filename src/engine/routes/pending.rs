@@ -7,6 +7,7 @@ use std::ops::{Range, RangeInclusive};
 use wire::{CheckedPath, Gid, Moment, PathKey};
 
 use super::interface::RouteRequest;
+use crate::rechecks::PROMPT_RECHECK;
 use crate::timeout::Timeout;
 
 /// A held request.
@@ -19,6 +20,19 @@ pub struct Waiter {
     pub counts_silence_from: Option<Moment>,
     /// Until then it does not take an old path, if the SA is being asked again.
     pub awaits_recheck_until: Moment,
+}
+
+impl Waiter {
+    /// It gives a prompt SA's time to any recheck, and more only to one that `is_coming`.
+    pub fn would_await_recheck(&self, is_coming: impl FnOnce() -> bool, now: Moment) -> bool {
+        now < self.awaits_recheck_until && (now < self.request.since + PROMPT_RECHECK || is_coming())
+    }
+
+    /// A new path is announced, but nothing tells of a recheck that is no longer coming.
+    pub fn next_recheck_review(&self, now: Moment) -> Moment {
+        let first = self.request.since + PROMPT_RECHECK;
+        self.awaits_recheck_until.min(if now < first { first } else { now + PROMPT_RECHECK })
+    }
 }
 
 /// Each port has these queues, which are served in this order.

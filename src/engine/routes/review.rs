@@ -12,7 +12,6 @@ use super::pending::{PathId, Queues, Waiter};
 use super::state::RouteEngine;
 use crate::judge::{Evidence, Need, Usable, Verdict};
 use crate::probe_timer;
-use crate::rechecks::PROMPT_RECHECK;
 use crate::timeout::Timeout;
 use crate::window::LONGEST_REPLY;
 
@@ -35,16 +34,14 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             let kept_waiting_since = silent_since.map_or(since, |silent| silent.min(since));
             let grace_at = kept_waiting_since + timeout.wait_before_grace();
             let need = if caller.need() == Need::Connection && now >= grace_at { Need::Overdue } else { caller.need() };
-            let is_worth_waiting =
-                || now < since + PROMPT_RECHECK || self.is_last_request_lone && evidence.is_recheck_coming(&key, now);
-            // This comes before the verdict, since the service may store the new path between the two.
-            let awaits_recheck = now < waiter.awaits_recheck_until && is_worth_waiting() && evidence.is_old(&key, now);
+            let is_coming = || self.is_last_connection_lone && evidence.is_recheck_coming(&key, now);
+            // The age is read first. Otherwise the verdict could have the old path, and the age be that of a new one.
+            let awaits_recheck = waiter.would_await_recheck(is_coming, now) && evidence.is_old(&key, now);
             let answer = match evidence.judge(&key, need, since, now) {
                 Verdict::Use(_) if awaits_recheck => {
                     queues.awaits_recheck = true;
-                    self.times.last_awaited_recheck = now;
-                    let next = waiter.awaits_recheck_until.min(now + PROMPT_RECHECK);
-                    self.times.next_review = self.times.next_review.min(next);
+                    self.times.last_connection = now;
+                    self.times.next_review = self.times.next_review.min(waiter.next_recheck_review(now));
                     return false;
                 }
                 Verdict::Use(usable) => {

@@ -36,8 +36,8 @@ pub struct RouteEngine<W, H> {
     pub(super) takes_newest: bool,
     /// Whether the next free slot is reserved for this process.
     pub(super) has_reservation: bool,
-    /// Whether the last request began to wait for a recheck. Any that follows shows it to be part of a burst.
-    pub(super) is_last_request_lone: bool,
+    /// Whether the last connection to come here was not part of a burst. The next cuts its wait for a recheck short.
+    pub(super) is_last_connection_lone: bool,
     /// How long ibacm, or a service that has hung, may sit on a query before the SA sees it.
     pub(super) listener_delay: Duration,
 }
@@ -46,8 +46,8 @@ pub struct RouteEngine<W, H> {
 pub(super) struct Times {
     pub last_step: Moment,
     pub last_request: Moment,
-    /// When a request was last seen to be waiting for a recheck.
-    pub last_awaited_recheck: Moment,
+    /// When a connection last came here, or was seen to be waiting for a recheck.
+    pub last_connection: Moment,
     /// It means nothing while the engine is idle.
     pub next_step: Moment,
     /// When every pending path is next looked at.
@@ -76,7 +76,7 @@ impl<W: Ord + Copy, H: Copy> RouteEngine<W, H> {
             told_service: Hurry::default(),
             takes_newest: false,
             has_reservation: false,
-            is_last_request_lone: false,
+            is_last_connection_lone: false,
             listener_delay: Duration::ZERO,
         }
     }

@@ -160,7 +160,7 @@ fn bind(call: &AddressCall) -> Option<SockAddr> {
         // Only the kernel's own binding also ties the id to the link.
         return kernel.source().ok().filter(|bound| !bound.is_set());
     } else if let Err(error) = kernel.bind(&destination.wildcard()) {
-        // A call that failed has left the id bound, and librdmacm does not show that.
+        // A call that failed has left the id bound, and librdmacm does not show that. One with a route is past this step.
         (error.raw_os_error() == Some(libc::EINVAL) && kernel.lacks_route()).then_some(())?;
     }
     kernel.source().ok().filter(|bound| !bound.is_set() || bound.family() == destination.family())
