@@ -19,8 +19,8 @@ const MOST_PATHS: usize = 1 << 16;
 
 /// Find the neighbours and paths of many hosts, just before a job needs them
 ///
-/// With the service running, every user's job gains. Without it only yours does, for `ttl`, and unless `qos`
-/// is off only for the port numbers and ToS given.
+/// With the service running, every user's job gains. Without it only yours does, for `ttl`, and only for the
+/// port numbers and ToS given, unless `qos off` or `qos_ports` lets them share a path.
 #[derive(clap::Args)]
 pub struct Warm {
     #[command(flatten)]
