@@ -10,6 +10,7 @@ use crate::fabric::Fabric;
 use crate::kernel::Asker;
 use crate::library::{Process, View};
 use crate::service::RULES;
+use crate::speed::ReceiveQueue;
 use crate::timeline::{Driver, Happening, Rank};
 use crate::world::{Contender, Host, IdLog, World};
 
@@ -114,6 +115,8 @@ impl World {
             Action::Probe(probe, _, path) => self.probe(Driver::Library(rank), probe, &path),
             Action::Hurry(timeout) => self.hurry_service(rank.0, timeout),
             Action::Recheck(query, is_awaited) => {
+                // It competes with the probes for a CPU.
+                self.hosts[rank.0].probes.take(self.speed.message, ReceiveQueue::UNLIMITED, self.timeline.now);
                 if let Some(service) = &mut self.hosts[rank.0].service {
                     service.server.recheck(&service.evidence(), query, is_awaited, self.timeline.now);
                     self.timeline.wake(Driver::Service(rank.0), &mut service.wakes_at, self.timeline.now);

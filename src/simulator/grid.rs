@@ -108,7 +108,7 @@ impl Cell {
         let (hosts, guard) = (self.hosts(), self.service.unwrap_or(Guard::None));
         let (nodes, idle) = (hosts + self.peers, SaTraits { guard, ..SaTraits::IDLE });
         let mut world = World::new(Setup { seed, nodes, hosts, contender, sa: idle, kernel: self.kernel });
-        let job = Job { hosts, processes: self.processes, peers: self.peers, timeout: self.timeout(), is_cold: false };
+        let job = Job { hosts, processes: self.processes, peers: self.peers, timeout: self.timeout(), ..Job::LAB };
         world.run_for(SERVICE_START);
         if self.kind != Peers::Unknown && contender != Contender::Stock {
             Job { processes: 1, timeout: Job::LAB.timeout, ..job }.run(&mut world);
@@ -207,11 +207,11 @@ pub fn for_lab(cells: usize, seed: u64) -> Vec<(Cell, JobReport)> {
     };
     let run = |cell: Cell| {
         let job = Job {
-            hosts: 1,
             processes: cell.processes,
             peers: cell.peers,
             timeout: cell.timeout(),
             is_cold: cell.is_cold,
+            ..Job::LAB
         };
         (cell, Start::Plain(Contender::Library).in_lab(cell.sa(Guard::None), job))
     };

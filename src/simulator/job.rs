@@ -1,8 +1,10 @@
-//! A job's start: every process on every host asks for routes to the same number of peers at once.
+//! A job's start: every process on a host asks at once for routes to the same number of peers.
 
 use std::time::Duration;
 
 use engine::RouteError;
+use fastrand::Rng;
+use tables::hash;
 
 use crate::{Incident, Rank, World};
 
@@ -16,6 +18,8 @@ pub struct Job {
     pub timeout: Duration,
     /// Whether the hosts have yet to exchange addresses with their peers, for which IPoIB needs paths.
     pub is_cold: bool,
+    /// Each host starts at a random moment within this time.
+    pub spread: Duration,
 }
 
 /// For all hosts together.
@@ -45,7 +49,14 @@ impl JobReport {
 
 impl Job {
     /// The job by which the lab's tests judge a busy SA.
-    pub const LAB: Self = Self { hosts: 1, processes: 8, peers: 200, timeout: Duration::from_secs(2), is_cold: false };
+    pub const LAB: Self = Self {
+        hosts: 1,
+        processes: 8,
+        peers: 200,
+        timeout: Duration::from_secs(2),
+        is_cold: false,
+        spread: Duration::ZERO,
+    };
 
     pub fn run(self, world: &mut World) -> JobReport {
         let (began, requests, first_id) = (world.elapsed(), world.sa.requests, world.ids.len());
@@ -57,13 +68,14 @@ impl Job {
         if self.is_cold {
             world.forget_neighbours(nodes - self.peers..nodes);
         }
+        let starts: Vec<_> = (0..self.hosts).map(|host| set_up + self.start_of(host)).collect();
         for (host, nth) in (0..self.hosts).flat_map(|host| (0..self.peers).map(move |nth| (host, nth))) {
             for process in 0..self.processes {
                 let route = Incident::Route { rank: Rank(host, process), peer: nodes - 1 - nth, timeout: self.timeout };
-                world.after(set_up + gap * nth as u32, route);
+                world.after(starts[host] + gap * nth as u32, route);
             }
         }
-        world.run_for(set_up + gap * self.peers as u32);
+        world.run_for(set_up + self.spread + gap * self.peers as u32);
         while world.unanswered != 0 {
             world.run_for(STEP);
         }
@@ -75,5 +87,9 @@ impl Job {
             (report.took, report.longest) = (report.took.max(at - began), report.longest.max(at - id.asked));
         }
         report
+    }
+
+    fn start_of(self, host: usize) -> Duration {
+        self.spread.mul_f64(Rng::with_seed(hash(&[host as u64, self.hosts as u64])).f64())
     }
 }

@@ -1,5 +1,7 @@
 //! Prints the simulated figures of docs/performance.md, as samples for `benches/report.awk`.
 
+use std::time::Duration;
+
 use simulator::grid::{self, Cell};
 use simulator::job::{Job, JobReport};
 use simulator::start::{self, FIRST_PEER_IN_LAB, Start};
@@ -86,10 +88,24 @@ fn print_figures() {
     }
 }
 
+/// The library alone, with a cold job whose hosts start within so many milliseconds of each other.
+fn print_spread_starts() {
+    for nodes in [1000, 5000, 10_000, 12_000, 14_000] {
+        for spread in [0, 300, 3000] {
+            let job = Job { hosts: start::CROWD_HOSTS, is_cold: true, spread: Duration::from_millis(spread), ..Job::LAB };
+            let report = Start::Plain(Contender::Library).in_crowd(nodes, job);
+            print_job(&format!("spread_{nodes}"), &spread.to_string(), job.hosts, report);
+        }
+    }
+}
+
 fn main() {
     match std::env::args().skip(1).map(|word| word.parse().ok()).collect::<Vec<Option<u64>>>()[..] {
         [Some(cells), Some(seed)] => print_grid(cells as usize, seed),
         [None, Some(seed)] => print_cells_for_lab(seed),
-        _ => print_figures(),
+        _ => {
+            print_figures();
+            print_spread_starts();
+        }
     }
 }

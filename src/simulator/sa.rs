@@ -16,6 +16,8 @@ use crate::neighbours::IPOIB_TIMEOUT;
 use crate::timeline::{Happening, Timeline};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// How often a latency that varies takes a new value.
+const JITTER_STEP: Duration = Duration::from_millis(20);
 /// Where things are in a MAD.
 const METHOD: usize = 3;
 const STATUS: usize = 4;
@@ -42,13 +44,16 @@ pub struct SaTraits {
     /// Each request takes as long as so many, which stands for the hosts that are not simulated.
     pub crowd: f64,
     pub latency: Duration,
+    /// The share by which that varies, either way.
+    pub jitter: f64,
     /// The chance that a request is lost.
     pub loss: f64,
     pub guard: Guard,
 }
 
 impl SaTraits {
-    pub const IDLE: Self = Self { crowd: 1.0, latency: Duration::from_micros(100), loss: 0.0, guard: Guard::None };
+    pub const IDLE: Self =
+        Self { crowd: 1.0, latency: Duration::from_micros(100), jitter: 0.0, loss: 0.0, guard: Guard::None };
 
     pub fn at_rate(replies_per_second: f64) -> Self {
         Self { crowd: 1.0 / replies_per_second / QUERY_COST.as_secs_f64(), ..Self::IDLE }
@@ -59,6 +64,7 @@ pub struct SaModel {
     traits: SaTraits,
     pub(crate) is_up: bool,
     free_at: Moment,
+    last_reply_at: Moment,
     seed: u64,
     /// How often each pair of ports has been asked about.
     tries: BTreeMap<[u64; 2], u64>,
@@ -79,6 +85,7 @@ impl SaModel {
             traits,
             is_up: true,
             free_at: Moment::PAST,
+            last_reply_at: Moment::PAST,
             seed,
             tries: BTreeMap::new(),
             requests,
@@ -91,11 +98,16 @@ impl SaModel {
     }
 
     pub fn set_traits(&mut self, traits: SaTraits) {
-        (self.traits, self.tries) = (traits, BTreeMap::new());
+        (self.traits, self.tries, self.last_reply_at) = (traits, BTreeMap::new(), Moment::PAST);
     }
 
     pub(crate) fn stall(&mut self, span: Duration, now: Moment) {
         self.free_at = self.free_at.max(now) + span;
+    }
+
+    fn latency(&self, now: Moment) -> Duration {
+        let draw = fastrand::Rng::with_seed(hash(&[self.seed, now.0 / JITTER_STEP.as_nanos() as u64])).f64();
+        self.traits.latency.mul_f64(1.0 + self.traits.jitter * (2.0 * draw - 1.0))
     }
 
     fn loses(&mut self, source: Gid, destination: Gid) -> bool {
@@ -108,7 +120,7 @@ impl SaModel {
     pub(crate) fn would_answer_ipoib_at(&mut self, ends: &Endpoints, now: Moment) -> Option<Moment> {
         let interval = Timeout(IPOIB_TIMEOUT).resend_interval(TICK);
         let lost = (0..Timeout::TRIES).find(|_| !self.loses(ends.dgid, ends.sgid))?;
-        let at = self.free_at.max(now + lost * interval) + QUERY_COST.mul_f64(self.traits.crowd) + self.traits.latency;
+        let at = self.free_at.max(now + lost * interval) + QUERY_COST.mul_f64(self.traits.crowd) + self.latency(now);
         (self.is_up && at < now + Timeout::TRIES * interval).then_some(at)
     }
 
@@ -132,7 +144,8 @@ impl SaModel {
             let cost = if is_table { PATH_COST * fabric.nodes.len() as u32 } else { QUERY_COST };
             self.work += cost;
             self.free_at = timeline.now + queue + cost.mul_f64(self.traits.crowd);
-            timeline.at(self.free_at + self.traits.latency, Happening::Served(number, mad));
+            self.last_reply_at = self.last_reply_at.max(self.free_at + self.latency(timeline.now));
+            timeline.at(self.last_reply_at, Happening::Served(number, mad));
         }
     }
 }

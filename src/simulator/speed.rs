@@ -16,6 +16,8 @@ pub struct HostSpeed {
     pub cores: usize,
     /// What a probe costs, which the kernel's one worker answers in order.
     pub probe: Duration,
+    /// What it costs to tell the service of an old path's use, and for the service to read that.
+    pub message: Duration,
     /// What it costs to answer an ARP request, and to discard a broadcast that is for another.
     pub arp: Duration,
     pub broadcast: Duration,
@@ -32,9 +34,10 @@ impl HostSpeed {
         id: US.saturating_mul(420),
         cores: 2,
         probe: US.saturating_mul(1000),
+        message: US.saturating_mul(1300),
         arp: US.saturating_mul(1500),
         broadcast: Duration::ZERO,
-        neighbour: US.saturating_mul(3400),
+        neighbour: US.saturating_mul(2800),
         ibacm: US.saturating_mul(4500),
     };
     /// An assumption: a twentieth of the lab's times, and 500,000 broadcasts a second.
@@ -47,6 +50,7 @@ impl HostSpeed {
             id: twentieth(Self::LAB.id),
             cores: 8,
             probe: twentieth(Self::LAB.probe),
+            message: twentieth(Self::LAB.message),
             arp: twentieth(Self::LAB.arp),
             broadcast: US.saturating_mul(2),
             neighbour: twentieth(Self::LAB.neighbour),

@@ -61,7 +61,7 @@ pub(crate) struct Host {
     pub(crate) ibacm_queue: VecDeque<(u64, PathQuery)>,
     pub(crate) ibacm_paths: BTreeMap<Gid, PathRecord>,
     pub(crate) neighbours: Neighbours,
-    probes: ReceiveQueue,
+    pub(crate) probes: ReceiveQueue,
 }
 
 pub struct World {

@@ -66,9 +66,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 now,
             );
         }
-        // The peer's IPoIB has sent many copies by now, and the next peer's would give up behind them. Only a test
-        // that leaves after them shows when they are gone.
-        let is_first_and_slow = least.is_zero() && took > IPOIB_TIMEOUT.0 * 2 / 3;
+        // It may have waited in a queue that is growing, if only by the peer's own resends. A test that leaves now will tell.
+        let is_first_and_slow = least.is_zero() && took > pause::BEARABLE_DELAY;
         if is_first_and_slow {
             self.cancel_tests(evidence, |test| test.link.port == link.port, now);
         }
@@ -84,6 +83,14 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 }
 
 pub(super) fn take_sample(evidence: &Evidence, window: Window, sample: Sample, now: Moment) {
+    size_window(window, sample, now);
+    // Where hosts run the service, it holds IPoIB's queries, so that none is resent.
+    if evidence.live_service(now).is_none() {
+        pause::on_sample(window, sample, now);
+    }
+}
+
+pub(super) fn size_window(window: Window, sample: Sample, now: Moment) {
     let Sample { took, in_flight, .. } = sample;
     if took >= PROMPT_REPLY {
         window.on_sample(took, in_flight, IPOIB_TIMEOUT, now);
@@ -93,10 +100,6 @@ pub(super) fn take_sample(evidence: &Evidence, window: Window, sample: Sample, n
             timing.window = LARGEST.min(timing.window + 1);
             timing.note_delay(took);
         });
-    }
-    // Where hosts run the service, it holds IPoIB's queries, so that none is resent.
-    if evidence.live_service(now).is_none() {
-        pause::on_sample(window, sample, now);
     }
 }
 
@@ -146,7 +149,7 @@ mod tests {
     }
 
     #[test]
-    fn after_a_first_answer_that_nearly_came_too_late_the_next_turn_waits_for_a_new_test() {
+    fn after_a_slow_first_answer_the_next_turn_waits_for_a_new_test() {
         let mut rig = Rig::new();
         rig.ask_all(10..13);
         rig.run_to(800);

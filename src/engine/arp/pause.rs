@@ -17,11 +17,11 @@ pub(super) const IPOIB_RESEND: Duration = Duration::from_millis(100);
 pub(super) const BEARABLE_DELAY: Duration = Duration::from_millis(70);
 /// They then keep it to this, since hosts that are in a pause hear of a longer queue only late.
 const TARGET_DELAY: Duration = Duration::from_millis(45);
-/// An empty queue shortens a pause by the share that it is of this. So a long pause soon ends, and a crowd comes up
-/// to the SA's limit slowly.
-const SHORTENING_SCALE: Duration = Duration::from_secs(14);
-/// A crowd's pauses shorten the queue within a few turns. Delay that outlasts so many is not ours to cure.
-const MOST_SLOW_IN_A_ROW: u64 = 8;
+/// No crowd that pauses can help needs more than this once the queue is short again. Longer ones are for draining it.
+const LONGEST_STEADY_PAUSE: Duration = Duration::from_millis(800);
+/// A crowd's pauses shorten the queue within a few rounds. Delay that outlasts so many is not ours to cure, so only the
+/// window follows it.
+const MOST_SLOW_IN_A_ROW: u64 = 10;
 
 /// One measure of how long the SA takes.
 #[derive(Clone, Copy)]
@@ -30,6 +30,18 @@ pub(super) struct Sample {
     pub in_flight: usize,
     /// Otherwise it is a peer's answer.
     pub is_test: bool,
+}
+
+impl Sample {
+    /// There is one such in each round.
+    fn is_lone(self) -> bool {
+        self.in_flight == 1 || self.is_test
+    }
+
+    /// How many turns would have met a bearable delay.
+    fn fitting(self, least: Duration) -> usize {
+        (self.in_flight as u128 * bearable(least).as_nanos() / self.took.as_nanos().max(1)) as usize
+    }
 }
 
 /// The longest delay that calls for no pause, if `least` is the shortest that the SA has had.
@@ -41,6 +53,11 @@ fn somewhat_over(least: Duration) -> Duration {
     least + least / 4 + 2 * PROMPT_REPLY
 }
 
+/// An SA that is merely slow takes the same time over each query. A crowd's queue grows or shrinks.
+pub(super) fn is_steady(took: Duration, least: Duration) -> bool {
+    took.abs_diff(least) <= least / 32 + PROMPT_REPLY / 2
+}
+
 /// When the port's next turn may begin. Each pause is from half to one and a half times the usual, so that hosts that
 /// began together do not stay together.
 pub(super) fn ends_at(evidence: &Evidence, port: Gid, now: Moment) -> Moment {
@@ -50,7 +67,7 @@ pub(super) fn ends_at(evidence: &Evidence, port: Gid, now: Moment) -> Moment {
     }
     // The query for the last neighbour's path is behind IPoIB's copies, so its reply shows that they are gone.
     let awaits_path =
-        |paths: PortTraffic| paths.queries().in_flight() != 0 && paths.timing(now).heard_at <= timing.heard_at;
+        |paths: PortTraffic| paths.queries().in_flight() != 0 && paths.timing(now).last_answered < timing.heard_at;
     if evidence.own.existing_traffic(port).is_some_and(awaits_path) {
         return timing.heard_at + 2 * SaTiming::LONGEST_PAUSE;
     }
@@ -59,35 +76,75 @@ pub(super) fn ends_at(evidence: &Evidence, port: Gid, now: Moment) -> Moment {
 }
 
 pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
-    let Sample { took, in_flight, is_test } = sample;
+    let took = sample.took;
     window.traffic.change_timing(now, |timing| {
-        if timing.slow_in_a_row >= MOST_SLOW_IN_A_ROW {
-            (timing.least, timing.pause) = (Duration::ZERO, Duration::ZERO);
-        }
         let was_pausing = !timing.pause.is_zero();
+        // A peer that had the path has not asked the SA.
+        if took < PROMPT_REPLY && !sample.is_test && !was_pausing {
+            return;
+        }
+        timing.slow_in_a_row = slow_rounds(timing, sample);
+        if timing.slow_in_a_row > MOST_SLOW_IN_A_ROW {
+            (timing.least, timing.pause) = (timing.quickest, Duration::ZERO);
+            return;
+        }
+        if may_be_late_to_crowd(timing) {
+            timing.window = latecomers_window(timing, sample);
+        }
         if (was_pausing || took >= PROMPT_REPLY) && (timing.least.is_zero() || took < timing.least) {
             timing.least = took;
         }
-        let bearable = bearable(timing.least);
-        // How many turns would have met a bearable delay.
-        let fitting = (in_flight as u128 * bearable.as_nanos() / took.as_nanos().max(1)) as usize;
-        timing.slow_in_a_row = if fitting == 0 { timing.slow_in_a_row + 1 } else { 0 };
-        timing.pause = SaTiming::LONGEST_PAUSE.min(match fitting {
-            // Turns go one at a time in a pause, so this one began before it, and says nothing of its effect.
-            _ if was_pausing && in_flight > 1 && !is_test => timing.pause,
-            _ if was_pausing => adjusted(timing.pause, took, TARGET_DELAY.max(somewhat_over(timing.least))),
-            // A test follows a sudden delay, as when a job starts everywhere. It has then waited for one query
-            // of each host's, and each neighbour is to cost two.
-            0 if is_test && took > IPOIB_RESEND => 3 * took,
-            0 => (took - bearable) / 2,
-            _ => Duration::ZERO,
-        });
-        if was_pausing {
+        timing.pause = pause_after(timing, sample).min(SaTiming::LONGEST_PAUSE);
+        if was_pausing || !timing.pause.is_zero() {
             timing.window = 1;
-        } else if took > bearable {
-            timing.window = timing.window.min(fitting).max(1);
+        } else if took > bearable(timing.least) {
+            timing.window = timing.window.min(sample.fitting(timing.least)).max(1);
         }
     });
+}
+
+/// How many rounds have been slow since the last sign that holding back helps.
+fn slow_rounds(timing: &SaTiming, sample: Sample) -> u64 {
+    let (&SaTiming { least, pause, .. }, took) = (timing, sample.took);
+    let is_draining = timing.slow_in_a_row <= MOST_SLOW_IN_A_ROW && took + took / 4 < least;
+    if took <= TARGET_DELAY || is_draining || !pause.is_zero() && is_steady(took, least) {
+        0
+    } else {
+        timing.slow_in_a_row + u64::from(sample.is_lone() && took > BEARABLE_DELAY)
+    }
+}
+
+/// A host that starts later than its crowd takes their queue for the SA's own time.
+fn may_be_late_to_crowd(timing: &SaTiming) -> bool {
+    timing.least > BEARABLE_DELAY
+}
+
+/// It grows only while that time is steady.
+fn latecomers_window(timing: &SaTiming, sample: Sample) -> usize {
+    if is_steady(sample.took, timing.least) {
+        // Turns may have waited a round for a test, which is made up for.
+        timing.window + usize::from(sample.is_test)
+    } else {
+        timing.window.min(sample.in_flight.saturating_sub(1)).max(1)
+    }
+}
+
+fn pause_after(timing: &SaTiming, sample: Sample) -> Duration {
+    let (&SaTiming { pause, least, .. }, took) = (timing, sample.took);
+    // A first slow answer may have waited behind no more than this host's own wider window.
+    let is_confirmed = sample.fitting(least) == 0 && (sample.is_test || pause > PROMPT_REPLY && sample.is_lone());
+    if took > bearable(least).max(IPOIB_RESEND) && (is_confirmed || may_be_late_to_crowd(timing)) {
+        // Once IPoIB resends, the queue feeds itself. All hosts see that, and stand back until it has drained. It may
+        // hold a query of each host's, and each neighbour is to cost two and their resends.
+        (4 * took).max(if sample.is_lone() { 2 * pause } else { pause })
+    } else if pause.is_zero() {
+        if sample.fitting(least) == 0 { (took - bearable(least)) / 2 } else { Duration::ZERO }
+    } else if sample.is_lone() {
+        adjusted(pause, took, TARGET_DELAY.max(somewhat_over(least)))
+    } else {
+        // Turns go one at a time in a pause, so this one began before it, and says nothing of its effect.
+        pause
+    }
 }
 
 fn adjusted(pause: Duration, took: Duration, target: Duration) -> Duration {
@@ -100,8 +157,8 @@ fn adjusted(pause: Duration, took: Duration, target: Duration) -> Duration {
     if target > IPOIB_RESEND + 2 * PROMPT_REPLY {
         return pause.saturating_sub(pause / 2 + room);
     }
-    let share = pause.div_duration_f64(SHORTENING_SCALE) * room.div_duration_f64(target);
-    pause.saturating_sub(pause.mul_f64(share) + room / 8)
+    let pause = pause.min(LONGEST_STEADY_PAUSE);
+    pause.saturating_sub(pause.mul_f64(room.div_duration_f64(target) / 4.0) + room / 8)
 }
 
 #[cfg(test)]
@@ -118,32 +175,64 @@ mod tests {
         })
     }
 
+    /// The window after a sample among so many turns.
+    fn window_after(rig: &Rig, ms: u32, in_flight: usize) -> usize {
+        on_sample(rig.window(), Sample { took: ms * MS, in_flight, is_test: false }, START);
+        rig.timing().window
+    }
+
     #[test]
     fn an_sa_that_is_steadily_slow_needs_none() {
         assert_eq!(pauses(&Rig::new(), [600, -600, 700, 1]), [0; 4]);
     }
 
     #[test]
-    fn a_sudden_queue_brings_a_long_one_which_follows_the_queue() {
-        assert_eq!(pauses(&Rig::new(), [20, -200, 145, 45, 5]), [0, 600, 701, 701, 664]);
+    fn a_sudden_queue_brings_a_long_one_which_doubles_until_the_queue_has_drained() {
+        assert_eq!(pauses(&Rig::new(), [20, -200, 145, 45, 5]), [0, 800, 1600, 800, 617]);
     }
 
     #[test]
     fn a_slight_queue_brings_a_short_one_which_soon_ends() {
-        assert_eq!(pauses(&Rig::new(), [20, 90, 5, 5]), [0, 10, 4, 0]);
+        assert_eq!(pauses(&Rig::new(), [20, 90, 5, 5]), [0, 10, 2, 0]);
+    }
+
+    #[test]
+    fn a_slow_answer_brings_a_long_one_only_if_a_short_one_has_not_helped() {
+        assert_eq!(pauses(&Rig::new(), [20, 150, 150]), [0, 40, 600]);
     }
 
     #[test]
     fn late_answers_to_turns_from_before_it_do_not_lengthen_it() {
         let rig = Rig::new();
         assert_eq!(pauses(&rig, [20, 230]), [0, 80]);
-        on_sample(rig.window(), Sample { took: 230 * MS, in_flight: 70, is_test: false }, START);
+        window_after(&rig, 230, 70);
         assert_eq!(rig.timing().pause, 80 * MS);
     }
 
     #[test]
-    fn delay_that_pauses_do_not_cure_is_put_up_with() {
-        assert_eq!(pauses(&Rig::new().warmed(1, 20), [300; 9])[7..], [1534, 0]);
+    fn a_latecomers_window_shrinks_unless_the_delay_is_steady() {
+        let windows = [1, 280, 300, 310, 330].map(|ms| window_after(&Rig::new().warmed(4, 300), ms, 4));
+        assert_eq!(windows, [4, 3, 4, 4, 3]);
+    }
+
+    #[test]
+    fn and_it_stands_back_as_soon_as_the_delay_grows() {
+        let rig = Rig::new().warmed(4, 300);
+        assert_eq!((window_after(&rig, 400, 4), rig.timing().pause), (1, 1600 * MS));
+    }
+
+    #[test]
+    fn delay_that_pauses_do_not_cure_is_put_up_with_until_the_sa_is_quick_again() {
+        let rig = Rig::new().warmed(1, 20);
+        assert_eq!(pauses(&rig, [300; 12])[9..], [2000, 0, 0]);
+        assert_eq!(pauses(&rig, [20, -200]), [0, 800]);
+    }
+
+    #[test]
+    fn but_not_while_the_queue_is_draining() {
+        let rig = Rig::new().warmed(1, 300);
+        pauses(&rig, [400; 9]);
+        assert!(pauses(&rig, [200, 400, 400, 400]).iter().all(|&pause| pause != 0));
     }
 
     #[test]
@@ -151,8 +240,12 @@ mod tests {
         let rig = Rig::new().warmed(1, 20);
         pauses(&rig, [-200]);
         let wait = || ends_at(&rig.host.evidence(), gid(1), START).since(START).as_millis();
-        assert!((300..900).contains(&wait()));
-        rig.host.own.traffic(gid(1), START).queries().claim(1, 1, START);
+        assert!((400..1200).contains(&wait()));
+        let (paths, later) = (rig.host.evidence().window(gid(1), START), START + MS);
+        paths.traffic.queries().claim(1, 1, START);
+        paths.on_reply(START - MS, true, START);
         assert_eq!(wait(), 4000);
+        paths.on_reply(later, true, later);
+        assert!(wait() < 1200);
     }
 }

@@ -2,21 +2,25 @@
 
 use std::time::Duration;
 
+use tables::SaTiming;
 use wire::Moment;
 
-use super::answers::{IPOIB_TIMEOUT, take_sample};
+use super::answers::{IPOIB_TIMEOUT, size_window};
 use super::interface::{ArpAction, ArpRequest};
-use super::pause::Sample;
+use super::pause::{self, Sample};
 use super::state::{ArpEngine, NeighbourId};
 use crate::judge::Evidence;
 use crate::server::LONGEST_HOLD;
 use crate::timeout::Timeout;
-use crate::window::PROMPT_REPLY;
+use crate::window::{LONGEST_REPLY, PROMPT_REPLY};
 
 /// The kernel takes whole milliseconds.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 /// The kernel broadcasts three times, a second apart, and the peer's IPoIB has a second to answer the last.
 const ALL_TRIES: Duration = Duration::from_secs(4);
+/// With IPoIB's resends, the next answer may take so many times as long as the last. To give up then would let all held
+/// requests loose on the SA.
+const QUEUE_GROWTH: u32 = 8;
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// Releases all who wait for this neighbour.
@@ -59,13 +63,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 let window = evidence.arp_window(turn.neighbour.link.port, now);
                 let timing = window.traffic.timing(now);
                 window.on_reply(Moment::PAST, window.traffic.queries().in_flight() != 0, now);
-                for _ in (0..2).filter(|_| timing.pause.is_zero()) {
-                    take_sample(
-                        evidence,
-                        window,
-                        Sample { took: timing.recent, in_flight: turn.in_flight, is_test: false },
-                        now,
-                    );
+                let has_room = timing.pause.is_zero() && timing.recent <= pause::bearable(timing.least);
+                for _ in (0..2).filter(|_| has_room || evidence.live_service(now).is_some()) {
+                    size_window(window, Sample { took: timing.recent, in_flight: turn.in_flight, is_test: false }, now);
                 }
             }
             self.release_unanswered(evidence, &id, now);
@@ -102,7 +102,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 fn deadline(evidence: &Evidence, request: &ArpRequest, now: Moment) -> Moment {
     let port = request.neighbour.link.port;
     let window = evidence.arp_window(port, now);
-    let silent_from = request.since.max(window.silent_since(now).unwrap_or(now)).max(window.counts_silence_from(now));
+    let SaTiming { heard_at, recent, .. } = window.traffic.timing(now);
+    let next_due = (heard_at + (QUEUE_GROWTH * recent).min(LONGEST_REPLY)).max(window.counts_silence_from(now));
+    let silent_from = request.since.max(window.silent_since(now).unwrap_or(now)).max(next_due);
     match evidence.services_window(port).filter(|_| evidence.is_service_busy(port, now)) {
         // The peer's query waits its turn at the peer's service, as queries do here.
         Some(served) => {
@@ -148,6 +150,24 @@ mod tests {
         rig.ask_all([10, 11]);
         rig.run_to(5000);
         assert_eq!((&rig.released[..], rig.engine.is_idle()), (&[(2000, 10, 1), (2000, 11, 250)][..], true));
+    }
+
+    #[test]
+    fn a_slow_sa_gets_eight_times_its_last_delay_first() {
+        let mut rig = Rig::new().warmed(1, 300);
+        rig.ask_all([10, 11]);
+        rig.run_to(9000);
+        assert_eq!(rig.released.iter().map(|&(at, ..)| at).collect::<Vec<_>>(), [4400, 4400]);
+    }
+
+    #[test]
+    fn a_stalls_delay_brings_no_pause_through_the_turns_that_a_test_has_overtaken() {
+        let mut rig = Rig::new().warmed(20, 20);
+        rig.ask_all(10..50);
+        rig.run_to(850);
+        rig.answer_test(0);
+        rig.run_to(900);
+        assert_eq!((rig.released.len(), rig.timing().pause.as_millis()), (20, 0));
     }
 
     #[test]

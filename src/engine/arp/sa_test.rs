@@ -196,12 +196,12 @@ mod tests {
     fn the_first_window_waits_for_the_tests_result() {
         let mut rig = Rig::new();
         rig.ask_all(10..20);
-        rig.run_to(300);
+        rig.run_to(50);
         rig.answer(10);
         assert_eq!(rig.solicited.len(), 1);
-        rig.run_to(310);
+        rig.run_to(60);
         rig.answer_test(0);
-        assert_eq!((rig.solicited.len(), rig.cancelled), (4, 2));
+        assert_eq!((rig.solicited.len(), rig.cancelled), (4, 1));
     }
 
     #[test]

@@ -17,7 +17,7 @@ use crate::window::{LARGEST, PROMPT_REPLY};
 /// whoever frees one, who needs no time to notice. The processes of a job mostly want the same neighbours.
 const STARVED: Duration = Duration::from_millis(100);
 /// A window of up to this size has not shown that the SA has room, so it waits for the result of a test.
-const UNPROVEN_WINDOW: usize = 2;
+pub(super) const UNPROVEN_WINDOW: usize = 2;
 /// Once so many neighbours are wanted and answers are prompt, the next answer begins turns for all new ones together.
 const BURST: usize = 5;
 
@@ -74,7 +74,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let is_reserved = |slots: tables::Slots| slots.is_reserved_for_another(self.process, now, RESERVATION);
         // With a map, a peer takes its path from its own service, so the SA sees nothing of a turn.
         let has_map = evidence.live_service(now).is_some_and(|system| system.heartbeat().uses_map);
-        let size = if has_map { LARGEST } else { window.size(now) };
+        // Otherwise its query passes that service's window, which can tell a resend from a queue. Ours stands for it.
+        let served = evidence.services_window(port).filter(|_| evidence.is_service_busy(port, now));
+        let size = if has_map { LARGEST } else { window.size(now).max(served.map_or(0, |served| served.size(now))) };
         let awaits_test = size <= UNPROVEN_WINDOW && window.traffic.probes().in_flight() != 0;
         if awaits_test || now < pause::ends_at(evidence, port, now) {
             return 0;

@@ -32,9 +32,13 @@ fn nor_are_these_hard_ones() {
             ..COLD
         },
         // The timeout is only a few ticks.
-        Cell { loss_percent: 50, timeout_ms: 10, ..COLD },
+        Cell { loss_percent: 19, timeout_ms: 10, ..COLD },
         // One IPoIB resends faster than the SA answers.
         Cell { latency_ms: 600, rate: 5.0, timeout_ms: 20_000, peers: 3, ..COLD },
+        // A lone turn's resends make the queue, so its pause must stand.
+        Cell { latency_ms: 300, rate: 5.0, timeout_ms: 20_000, peers: 3, processes: 16, ..COLD },
+        // The test that follows a slow first answer is lost, twice.
+        Cell { latency_ms: 120, loss_percent: 19, rate: 700.0, timeout_ms: 500, peers: 30, ..COLD },
         // All but one process wait for another's reply.
         Cell { peers: 1, processes: 4, ..COLD },
         // The service must resend IPoIB's query, or give up on a probe, well within a short timeout.

@@ -190,24 +190,33 @@ fn the_library_alone_starts_a_cold_job_at_any_rate_that_ipoib_can_bear() {
 }
 
 #[test]
-fn and_on_ten_thousand_hosts_at_once_within_half_again_the_sas_limit() {
-    for nodes in [1000, 10_000] {
-        let job = Job { hosts: CROWD_HOSTS, processes: 1, is_cold: true, ..Job::LAB };
+fn and_on_ten_thousand_hosts_within_half_again_the_sas_limit_even_if_they_start_apart() {
+    let apart = [100, 1000, 3000, 10_000].map(|ms| (10_000, ms * MS));
+    for (nodes, spread) in [(1000, Duration::ZERO), (10_000, Duration::ZERO)].into_iter().chain(apart) {
+        let job = Job { hosts: CROWD_HOSTS, processes: 1, is_cold: true, spread, ..Job::LAB };
         let (report, limit) = (Start::Plain(Contender::Library).in_crowd(nodes, job), QUERY_COST * 400 * nodes as u32);
-        assert!(report.timed_out == 0 && report.took <= limit.mul_f64(1.5), "{nodes}: {report:?}");
+        assert!(report.timed_out == 0 && report.took <= limit.mul_f64(1.5), "{nodes}, {spread:?}: {report:?}");
     }
 }
 
 #[test]
 fn a_moments_stall_of_the_sa_does_not_slow_the_rest_of_a_cold_job() {
-    for (rate, stall, allowed) in [(50.0, 130 * MS, 11 * SECOND), (700.0, 200 * MS, 1500 * MS)] {
-        for at in [0, 10, 30, 50, 300].map(|ms| ms * MS) {
+    let stalls = [(50.0, 130, 11_000), (700.0, 200, 1500), (700.0, 600, 2500), (3000.0, 900, 2000)];
+    for (rate, stall, allowed) in stalls.map(|(rate, stall, allowed)| (rate, stall * MS, allowed * MS)) {
+        for at in [0, 10, 15, 30, 50, 150, 300].map(|ms| ms * MS) {
             let mut world = world(Contender::Library, SaTraits::at_rate(rate));
             world.after(at, Incident::SaStalls(stall));
             let report = Job { is_cold: true, ..Job::LAB }.run(&mut world);
             assert!(report.resolved == 1600 && report.took <= allowed, "{rate} a second, at {at:?}: {report:?}");
         }
     }
+}
+
+#[test]
+fn pauses_end_under_an_sa_whose_time_varies_for_other_reasons() {
+    let sa = SaTraits { latency: 300 * MS, jitter: 0.25, ..SaTraits::IDLE };
+    let report = start(Contender::Library, sa, Job { processes: 1, is_cold: true, ..Job::LAB });
+    assert!(report.resolved == 200 && report.took <= 150 * sa.latency, "{report:?}");
 }
 
 #[test]
