@@ -77,10 +77,21 @@ function idle_cells(row, who,    i, stalls) {
 function idle_jobs(label, suffix) {
     print "| " label "8 processes | " idle_cells("cold_idle_seconds", "stock" suffix) " | " idle_cells("cold_idle_seconds", "ours" suffix) " |"
     print "| " label "1 process | " idle_cells("cold_lone_seconds", "stock" suffix) " | " idle_cells("cold_lone_seconds", "ours" suffix) " |"
+    print "| " label "1 process, and the SA stalls for 0.9 s | " idle_cells("cold_stalled_seconds", "stock" suffix) " | " idle_cells("cold_stalled_seconds", "ours" suffix) " |"
 }
 
 function idle_target(title, row, suffix) {
     target(title, mean(row "_seconds", "ours" suffix) / mean(row "_seconds", "stock" suffix), "at most", 1.25)
+}
+
+function spread_starts(    nodes, s, row) {
+    print "\n### A cold job with the preload alone, whose hosts start apart, simulated\n"
+    print "| Nodes | At once: routes of 1,600 | SA queries | Seconds | Within 0.3 s: routes | SA queries | Seconds | Within 3 s: routes | SA queries | Seconds |\n|---|---|---|---|---|---|---|---|---|---|"
+    split("1000 5000 10000 12000 14000", nodes)
+    for (s = 1; s in nodes; s++) {
+        row = "spread_" nodes[s]
+        print "| " nodes[s] " | " job_cells(row, 0) " | " job_cells(row, 300) " | " job_cells(row, 3000) " |"
+    }
 }
 
 function jobs(    n, s, k, row) {
@@ -101,6 +112,7 @@ function jobs(    n, s, k, row) {
     job_head("Nodes")
     for (s = 1; s <= 3; s++)
         for (n = 1; n <= 6; n++) if (n != 4) job(sizes[s] ": " labels[n], "known_" sizes[s], "cold_" sizes[s], contenders[n])
+    spread_starts()
     print "\n### A week of the service, simulated\n"
     print "| Nodes | No map: hours to the last first fill | Time with a full table, % | Share of the SA, % | With a map and a reboot every 6 h: share, % |\n|---|---|---|---|---|"
     for (s = 1; s <= 3; s++) {

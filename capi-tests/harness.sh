@@ -11,6 +11,7 @@ $T/make-symbolic {/usr/lib/x86_64-linux-gnu,$T/symbolic}/librdmacm.so.1
 chmod -R a+rX $T /etc/rdma
 CHECKOUT=$PWD
 LIBRARY=$T/librdmaresolve.so
+TABLE_FILE=paths.v5
 PATH=$T:$PATH
 export CHECKOUT LIBRARY
 umask 022
@@ -221,7 +222,7 @@ start_service_behind_a_guard() {
 
 # Its peak in kB, with the whole table.
 service_memory() {
-    awk -v table="$(du -k /run/rdmaresolve/paths.v5 | cut -f1)" \
+    awk -v table="$(du -k /run/rdmaresolve/$TABLE_FILE | cut -f1)" \
         '{ kb[$1] = $2 } END { print kb["VmHWM:"] - kb["RssShmem:"] + table }' "/proc/$SERVICE/status"
 }
 

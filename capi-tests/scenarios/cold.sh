@@ -37,6 +37,15 @@ test_the_preload_alone_starts_a_cold_job() {
     at_most "$(counter arp_broadcasts)" 220
 }
 
+test_and_outlasts_a_stall_of_the_sa() {
+    go_cold 'stall 900,60'
+    exits 0 ours rank 4 200 2000
+    note "$output"
+    has "$output" resolved=200
+    at_most 900 "$(field ms <<<"$output")"
+    same "$(neighbour_misses)" 200
+}
+
 test_so_do_synchronous_ids_to_peers_of_their_own() {
     local rank
     go_cold 'rate 100'

@@ -176,7 +176,7 @@ test_doctor_tells_a_dead_service_from_a_stopped_one() {
 doctor_says() { has "$(rdmaresolve doctor)" "$1"; }
 test_doctor_finds_an_exposed_table() {
     ours probe route node5 1
-    chmod 666 /dev/shm/rdmaresolve-1000/paths.v5
+    chmod 666 /dev/shm/rdmaresolve-1000/$TABLE_FILE
     finds "permissions are unsafe" "${CLI[@]}"
 }
 test_doctor_finds_a_port_down() {

@@ -5,7 +5,7 @@
 source capi-tests/harness.sh
 source capi-tests/job.sh
 
-TABLE=/dev/shm/rdmaresolve-1000/paths.v5
+TABLE=/dev/shm/rdmaresolve-1000/$TABLE_FILE
 
 set_up() {
     mount -t cgroup2 none /sys/fs/cgroup
@@ -77,7 +77,7 @@ test_mlockall_holds_little_more_than_with_stock() {
         at_most $(($(field resident <<<"$with") - $(field resident <<<"$base"))) 3072
         at_most "$(field mapped <<<"$with")" 32768
     done
-    [[ -s /dev/shm/rdmaresolve-0/paths.v5 ]]
+    [[ -s /dev/shm/rdmaresolve-0/$TABLE_FILE ]]
     note "kB with no RDMA call: stock $(limits locked-without-rdma); ours $(LD_PRELOAD=$LIBRARY limits locked-without-rdma)"
 }
 

@@ -16,20 +16,29 @@ sl() { "$@" | field sl; }
 gets_sl() { same "$(sl "${@:2}")" "$1"; }
 has_mtu() { same "$(truth "$1" | field mtu)" "$2"; }
 
+is_table_older_than() { rdmaresolve stats --json | jq -e ".service_up and .system.table_age_seconds > $1"; }
+route_hits() { user rdmaresolve stats --json | jq .user.route_hits; }
+
+# slow_down_unseen NODE [OTHER]: one gets a lower MTU and the other a lower rate. `expected` has their new paths.
 # `truth` needs table queries, so the service is stopped until they are dropped.
+slow_down_unseen() {
+    local node
+    kill -STOP "$SERVICE"
+    echo "mtu $1 1024" >/proc/vib
+    [[ ! ${2:-} ]] || echo "rate $2 10" >/proc/vib
+    kill -HUP "$(</run/opensm.pid)"
+    eventually has_mtu "$1" 3
+    expected=$(for node; do truth "$node"; done)
+    sa 'drop table' 'drop report'
+    kill -CONT "$SERVICE"
+}
+
 test_a_lone_connection_gets_a_fallen_mtu_or_rate_at_its_first_try() {
     local expected
     export RDMARESOLVE_SERVICE_TTL=4
     start_serving
-    kill -STOP "$SERVICE"
-    echo 'mtu 9 1024' >/proc/vib
-    echo 'rate 10 10' >/proc/vib
-    kill -HUP "$(</run/opensm.pid)"
-    eventually has_mtu 9 3
-    expected=$(truth 9; truth 10)
+    slow_down_unseen 9 10
     has "$expected" rate=3
-    sa 'drop table' 'drop report'
-    kill -CONT "$SERVICE"
     eventually is_table_older_than 4
     same "$(ours probe route node9 1; stock probe route node10 1)" "$expected"
     at_most 1 "$(rdmaresolve stats --json | jq .system.rechecks)"
@@ -42,20 +51,14 @@ test_and_also_when_that_answer_is_late() {
     local expected
     export RDMARESOLVE_SERVICE_TTL=4
     start_serving
-    kill -STOP "$SERVICE"
-    echo 'mtu 11 1024' >/proc/vib
-    kill -HUP "$(</run/opensm.pid)"
-    eventually has_mtu 11 3
-    expected=$(truth 11)
-    sa 'drop table' 'drop report'
-    kill -CONT "$SERVICE"
+    slow_down_unseen 11
     start_probe
     eventually is_table_older_than 4
     sa 'latency 120'
     says "$expected" route node11 1
+    same "$(route_hits)" 1
     echo 'mtu 11 4096' >/proc/vib
 }
-is_table_older_than() { rdmaresolve stats --json | jq -e ".service_up and .system.table_age_seconds > $1"; }
 
 test_qos_that_comes_on_with_no_event_is_followed() {
     export RDMARESOLVE_TTL=1

@@ -90,9 +90,9 @@ test_the_tmpfiles_rule_spares_a_table_in_use() {
     trap "date -s '-2 days'" EXIT
     eventually is_touched
     systemd-tmpfiles --clean "$PWD/packaging/tmpfiles.conf"
-    same "$(echo /dev/shm/*/paths.*)" /dev/shm/rdmaresolve-1000/paths.v5
+    same "$(echo /dev/shm/*/paths.*)" /dev/shm/rdmaresolve-1000/$TABLE_FILE
 }
-is_touched() { ask route node5 1 && [[ $(find /dev/shm/rdmaresolve-1000/paths.v5 -mmin -60) ]]; }
+is_touched() { ask route node5 1 && [[ $(find /dev/shm/rdmaresolve-1000/$TABLE_FILE -mmin -60) ]]; }
 
 test_root_sees_and_flushes_every_users_table() {
     export RDMARESOLVE_TTL=600
@@ -101,7 +101,7 @@ test_root_sees_and_flushes_every_users_table() {
     # What a user leaves there is not trusted.
     user mkdir /dev/shm/rdmaresolve-1002
     install -d -m 700 -o 1003 /dev/shm/rdmaresolve-1003
-    ln -s /etc/passwd /dev/shm/rdmaresolve-1003/paths.v5
+    ln -s /etc/passwd /dev/shm/rdmaresolve-1003/$TABLE_FILE
     exits 0 rdmaresolve stats --prometheus
     has "$output" 'rdmaresolve_paths{table="user",uid="1000"} 3'
     has "$output" 'rdmaresolve_sa_queries_total{table="user",uid="1001"} 5'

@@ -170,9 +170,9 @@ test_users_can_neither_write_nor_flush_its_table() {
     start_serving
     exits 1 user rdmaresolve serve
     exits 1 user rdmaresolve flush --system
-    exits 1 user truncate -s 0 /run/rdmaresolve/paths.v5
+    exits 1 user truncate -s 0 /run/rdmaresolve/$TABLE_FILE
     from_system node9
-    chown 1001 /run/rdmaresolve/paths.v5
+    chown 1001 /run/rdmaresolve/$TABLE_FILE
     exits 0 user rdmaresolve query node9
     lacks "system table"
 }

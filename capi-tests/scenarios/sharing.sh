@@ -6,7 +6,7 @@ source capi-tests/harness.sh
 source capi-tests/job.sh
 
 PATHS=$(stock peers 1000 1 | cut -d' ' -f1)
-TABLE=/dev/shm/rdmaresolve-1000/paths.v5
+TABLE=/dev/shm/rdmaresolve-1000/$TABLE_FILE
 OURS=LD_PRELOAD=$LIBRARY
 
 test_cmtime_asks_once() {

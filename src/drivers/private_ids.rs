@@ -89,10 +89,10 @@ impl PrivateIds {
     }
 
     /// Has the kernel ask for the target's neighbour, which it goes on doing after the id has timed out.
-    pub fn solicit(&mut self, target: &Target, ip: IpAddr) -> io::Result<()> {
+    pub fn solicit(&mut self, target: &Target) -> io::Result<()> {
         const AT_ONCE: Duration = Duration::from_millis(1);
         let id = self.resolve_address(target, target.space, AT_ONCE)?;
-        self.unawaited.insert(id.handle, Unawaited { id, solicits: Some(ip) });
+        self.unawaited.insert(id.handle, Unawaited { id, solicits: target.destination.ip() });
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tables::{Kind, Lifetime, Origin, PathTable, hash};
+use tables::{Kind, Lifetime, Origin, PathTable, PortTraffic, hash};
 use wire::{Moment, PathKey};
 
 use crate::judge::{Evidence, served_keys};
@@ -36,8 +36,7 @@ impl Evidence<'_> {
 
     /// Whether the service would ask the SA at once, and have the answer soon.
     pub(crate) fn may_ask_first(&self, key: &PathKey, now: Moment) -> bool {
-        let traffic = self.served(now).and_then(|system| system.existing_traffic(key.ends.sgid));
-        traffic.is_some_and(|traffic| traffic.timing(now).may_ask_first)
+        self.served_traffic(key, now).is_some_and(|(_, traffic)| traffic.timing(now).may_ask_first)
     }
 
     /// Whether the service is asking for this path, or would. On a loaded host, it may not have read our message yet.
@@ -46,8 +45,7 @@ impl Evidence<'_> {
     }
 
     fn is_service_asking(&self, key: &PathKey, now: Moment) -> bool {
-        let Some(system) = self.served(now) else { return false };
-        let Some(traffic) = system.existing_traffic(key.ends.sgid) else { return false };
+        let Some((system, traffic)) = self.served_traffic(key, now) else { return false };
         let keys = served_keys(system, &key.without_sm());
         keys.iter().flatten().any(|key| traffic.queries().is_asked(Purpose::Query.question(key)))
     }
@@ -64,6 +62,11 @@ impl Evidence<'_> {
             is_promised.then(|| hash(&[of_port, service, 1])),
         ];
         topics.into_iter().flatten()
+    }
+
+    fn served_traffic(&self, key: &PathKey, now: Moment) -> Option<(&PathTable, PortTraffic<'_>)> {
+        let system = self.served(now)?;
+        Some((system, system.existing_traffic(key.ends.sgid)?))
     }
 
     fn served(&self, now: Moment) -> Option<&PathTable> {

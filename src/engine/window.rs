@@ -44,6 +44,10 @@ impl Evidence<'_> {
         Some(Window { traffic: self.system?.existing_traffic(port)?, tick: self.rules.tick })
     }
 
+    pub(crate) fn busy_services_window(&self, port: Gid, now: Moment) -> Option<Window<'static>> {
+        self.services_window(port).filter(|_| self.is_service_busy(port, now))
+    }
+
     /// Whether a service is running, and is holding queries or has one in flight on this port.
     pub(crate) fn is_service_busy(&self, port: Gid, now: Moment) -> bool {
         let has_in_flight = |traffic: PortTraffic| traffic.queries().in_flight() + traffic.probes().in_flight() != 0;

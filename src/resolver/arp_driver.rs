@@ -158,7 +158,7 @@ impl ArpDriver {
             Some(found) => found != InRange::Known,
             None => self.state_of(neighbour) == Some(NeighbourState::Unknown),
         };
-        is_unknown.then(|| self.private_ids.solicit(target, neighbour.ip).ok())?
+        is_unknown.then(|| self.private_ids.solicit(target).ok())?
     }
 
     fn report_tests(&mut self, caches: &Caches) {

@@ -92,7 +92,8 @@ fn print_figures() {
 fn print_spread_starts() {
     for nodes in [1000, 5000, 10_000, 12_000, 14_000] {
         for spread in [0, 300, 3000] {
-            let job = Job { hosts: start::CROWD_HOSTS, is_cold: true, spread: Duration::from_millis(spread), ..Job::LAB };
+            let job =
+                Job { hosts: start::CROWD_HOSTS, is_cold: true, spread: Duration::from_millis(spread), ..Job::LAB };
             let report = Start::Plain(Contender::Library).in_crowd(nodes, job);
             print_job(&format!("spread_{nodes}"), &spread.to_string(), job.hosts, report);
         }

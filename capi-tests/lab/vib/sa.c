@@ -31,6 +31,7 @@ enum direction { TO_NODE, FROM_NODE };
 static struct {
 	struct script scripts[SCRIPTED_NODES][2];
 	uint latency_ms, per_second, lose_one_in, lose_percent, lose_next;
+	uint stall_ms, before_stall;
 	unsigned long dropped_kinds;
 	ktime_t free_at;
 } load;
@@ -135,14 +136,16 @@ bool vib_sa_takes(struct vib_node *to, const struct ib_wc *wc, const struct ib_g
 	count(kind, mad);
 	if (test_bit(kind, &load.dropped_kinds) || (kind == PATH && loses_path_query(mad)))
 		return true;
-	if ((kind != PATH && kind != TABLE) || !(load.latency_ms || load.per_second))
+	if (kind == PATH && load.before_stall && !--load.before_stall)
+		load.free_at = ktime_add_ms(max(ktime_get(), load.free_at), load.stall_ms);
+	if ((kind != PATH && kind != TABLE) || !(load.latency_ms || load.per_second || load.free_at > ktime_get()))
 		return false;
 	enqueue(to, wc, grh, mad);
 	return true;
 }
 
 /* "idle", "latency MS", "rate PER_SECOND", "lose ONE_IN", "lose-percent CHANCE", "lose-next COUNT",
- * "losses NODE,TO,FROM" or "drop KIND". */
+ * "stall MS,QUERIES", "losses NODE,TO,FROM" or "drop KIND". */
 int vib_sa_command(const char *line)
 {
 	uint node, to, from;
@@ -158,6 +161,8 @@ int vib_sa_command(const char *line)
 		load.scripts[node][FROM_NODE] = (struct script){ from, BITS_PER_TYPE(from) };
 		return 0;
 	}
+	if (sscanf(line, "stall %u,%u", &load.stall_ms, &load.before_stall) == 2)
+		return 0;
 	if (str_has_prefix(line, "drop ")) {
 		kind = sysfs_match_string(kind_names, line + strlen("drop "));
 		if (kind >= 0)

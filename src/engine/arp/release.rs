@@ -105,7 +105,7 @@ fn deadline(evidence: &Evidence, request: &ArpRequest, now: Moment) -> Moment {
     let SaTiming { heard_at, recent, .. } = window.traffic.timing(now);
     let next_due = (heard_at + (QUEUE_GROWTH * recent).min(LONGEST_REPLY)).max(window.counts_silence_from(now));
     let silent_from = request.since.max(window.silent_since(now).unwrap_or(now)).max(next_due);
-    match evidence.services_window(port).filter(|_| evidence.is_service_busy(port, now)) {
+    match evidence.busy_services_window(port, now) {
         // The peer's query waits its turn at the peer's service, as queries do here.
         Some(served) => {
             served.counts_silence_from(now).clamp(silent_from, silent_from + LONGEST_HOLD)
@@ -142,6 +142,8 @@ mod tests {
         rig.answer_test(0);
         assert_eq!((&rig.released[..], &rig.solicited[..]), (&[(11, 10, 1989)][..], &[10, 11][..]));
         assert_eq!(rig.timing().window, 4);
+        rig.run_to(2100);
+        assert!(matches!(rig.released[1..], [(_, 11, _)]), "{:?}", rig.released);
     }
 
     #[test]

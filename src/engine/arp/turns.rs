@@ -74,8 +74,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let is_reserved = |slots: tables::Slots| slots.is_reserved_for_another(self.process, now, RESERVATION);
         // With a map, a peer takes its path from its own service, so the SA sees nothing of a turn.
         let has_map = evidence.live_service(now).is_some_and(|system| system.heartbeat().uses_map);
-        // Otherwise its query passes that service's window, which can tell a resend from a queue. Ours stands for it.
-        let served = evidence.services_window(port).filter(|_| evidence.is_service_busy(port, now));
+        // Without one, its query passes that service's window, which tells a resend from a queue. This host's stands for it.
+        let served = evidence.busy_services_window(port, now);
         let size = if has_map { LARGEST } else { window.size(now).max(served.map_or(0, |served| served.size(now))) };
         let awaits_test = size <= UNPROVEN_WINDOW && window.traffic.probes().in_flight() != 0;
         if awaits_test || now < pause::ends_at(evidence, port, now) {
@@ -176,6 +176,18 @@ mod tests {
         rig.host.system().set_heartbeat(tables::Heartbeat { uses_map: true, ..rig.host.system().heartbeat() });
         rig.ask_all(10..210);
         assert_eq!(rig.solicited.len(), LARGEST);
+    }
+
+    #[test]
+    fn and_as_wide_as_a_busy_services() {
+        let mut rig = Rig::with_service();
+        let served = rig.host.system().traffic(gid(1), rig.now);
+        served.change_timing(rig.now, |timing| timing.window = 7);
+        rig.ask_all(10..20);
+        assert_eq!(rig.solicited.len(), 1);
+        served.queries().claim(1, 1, rig.now);
+        rig.step();
+        assert_eq!(rig.solicited.len(), 7);
     }
 
     #[test]

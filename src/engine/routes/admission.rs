@@ -302,15 +302,19 @@ mod tests {
 
     #[test]
     fn it_takes_the_new_path_as_soon_as_the_service_has_it() {
-        let mut rig = with_old_paths();
-        rig.ask(9);
-        rig.run_to(200);
-        let moved = changed_path(9, |path| path.dlid = wire::Lid(90.into()));
-        rig.host
-            .system()
-            .put(&served_key(9), tables::Entry::from_sa(Some(moved), rig.now, tables::Lifetime::ServiceTtl));
-        rig.host.system().announce(key(9).ends.dgid);
-        rig.run_to(1000);
-        assert!(matches!(rig.answers[..], [(200..=210, 1, Ok(90))]), "{:?}", rig.answers);
+        let answers_if_stored_at = |ms| {
+            let mut rig = with_old_paths();
+            rig.ask(9);
+            rig.run_to(ms);
+            let moved = changed_path(9, |path| path.dlid = wire::Lid(90.into()));
+            let entry = tables::Entry::from_sa(Some(moved), rig.now, tables::Lifetime::ServiceTtl);
+            rig.host.system().put(&served_key(9), entry);
+            rig.host.system().announce(key(9).ends.dgid);
+            rig.run_to(1000);
+            rig.answers
+        };
+        assert_eq!(answers_if_stored_at(5), [(5, 1, Ok(90))]);
+        let late = answers_if_stored_at(200);
+        assert!(matches!(late[..], [(200..=210, 1, Ok(90))]), "{late:?}");
     }
 }
