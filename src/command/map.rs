@@ -30,8 +30,8 @@ const TABLE_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Write a map of the fabric, from which every node's service can start. Needs root
 ///
-/// It lists every port of each partition that the hosts are in, and the addresses of those hosts. Give the names of all
-/// rails. If some hosts do not answer, the map is written without their addresses, and the exit status is 1.
+/// It lists every port of each partition that the hosts are in, and the addresses of those hosts. Give their names on
+/// each rail that this host has. If some hosts do not answer, the map is written without their addresses, and the exit status is 1.
 #[derive(clap::Args)]
 pub struct Map {
     #[command(flatten)]

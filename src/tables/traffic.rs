@@ -39,7 +39,7 @@ pub struct SaTiming {
     pub last_answered: Moment,
     /// Silence up to then has a known cause.
     pub excused_at: Moment,
-    /// For ARP only: the wait between turns, the least delay that it aims at, and how often in a row that was missed.
+    /// For ARP only: the wait between turns, the least delay that it aims at, and for how many rounds it has not helped.
     pub pause: Duration,
     pub least: Duration,
     pub slow_in_a_row: u64,
@@ -137,7 +137,7 @@ impl<'a> PortTraffic<'a> {
 }
 
 impl SaTiming {
-    /// Enough for 40,000 hosts to share one SA.
+    /// Long enough for a crowd's queue to drain.
     pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
     /// For how long a reply has been owed and none has come.

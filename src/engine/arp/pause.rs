@@ -79,12 +79,13 @@ pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
     let took = sample.took;
     window.traffic.change_timing(now, |timing| {
         let was_pausing = !timing.pause.is_zero();
-        // A peer that had the path has not asked the SA.
+        // The peer may have had the path, and not have asked the SA. Or else the SA is quick again, and may need pauses later.
         if took < PROMPT_REPLY && !sample.is_test && !was_pausing {
+            timing.slow_in_a_row = timing.slow_in_a_row.min(MOST_SLOW_IN_A_ROW);
             return;
         }
         timing.slow_in_a_row = slow_rounds(timing, sample);
-        if timing.slow_in_a_row > MOST_SLOW_IN_A_ROW {
+        if is_put_up_with(timing) {
             (timing.least, timing.pause) = (timing.quickest, Duration::ZERO);
             return;
         }
@@ -103,14 +104,18 @@ pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
     });
 }
 
-/// How many rounds have been slow since the last sign that holding back helps.
+pub(super) fn is_put_up_with(timing: &SaTiming) -> bool {
+    timing.slow_in_a_row > MOST_SLOW_IN_A_ROW
+}
+
+/// How many rounds have made us hold back since the last sign that this helps.
 fn slow_rounds(timing: &SaTiming, sample: Sample) -> u64 {
     let (&SaTiming { least, pause, .. }, took) = (timing, sample.took);
-    let is_draining = timing.slow_in_a_row <= MOST_SLOW_IN_A_ROW && took + took / 4 < least;
+    let is_draining = !is_put_up_with(timing) && took + took / 4 < least;
     if took <= TARGET_DELAY || is_draining || !pause.is_zero() && is_steady(took, least) {
         0
     } else {
-        timing.slow_in_a_row + u64::from(sample.is_lone() && took > BEARABLE_DELAY)
+        timing.slow_in_a_row + u64::from(sample.is_lone() && took > BEARABLE_DELAY && !is_steady(took, least))
     }
 }
 
@@ -132,11 +137,12 @@ fn latecomers_window(timing: &SaTiming, sample: Sample) -> usize {
 fn pause_after(timing: &SaTiming, sample: Sample) -> Duration {
     let (&SaTiming { pause, least, .. }, took) = (timing, sample.took);
     // A first slow answer may have waited behind no more than this host's own wider window.
-    let is_confirmed = sample.fitting(least) == 0 && (sample.is_test || pause > PROMPT_REPLY && sample.is_lone());
+    let has_pause_failed = pause > PROMPT_REPLY && sample.is_lone() && took > IPOIB_RESEND * 3 / 2;
+    let is_confirmed = sample.fitting(least) == 0 && (sample.is_test || has_pause_failed);
     if took > bearable(least).max(IPOIB_RESEND) && (is_confirmed || may_be_late_to_crowd(timing)) {
         // Once IPoIB resends, the queue feeds itself. All hosts see that, and stand back until it has drained. It may
         // hold a query of each host's, and each neighbour is to cost two and their resends.
-        (4 * took).max(if sample.is_lone() { 2 * pause } else { pause })
+        (6 * took).max(if sample.is_lone() { 2 * pause } else { pause })
     } else if pause.is_zero() {
         if sample.fitting(least) == 0 { (took - bearable(least)) / 2 } else { Duration::ZERO }
     } else if sample.is_lone() {
@@ -149,6 +155,10 @@ fn pause_after(timing: &SaTiming, sample: Sample) -> Duration {
 
 fn adjusted(pause: Duration, took: Duration, target: Duration) -> Duration {
     let Some(room) = target.checked_sub(took) else {
+        // A short pause is no cure for a delay that would not have begun one.
+        if took <= BEARABLE_DELAY && pause < IPOIB_RESEND {
+            return pause.saturating_sub(pause / 16 + PROMPT_REPLY / 10);
+        }
         // Short pauses mean a small crowd, in which IPoIB's resends cannot run away.
         let gain = pause.div_duration_f64(4 * IPOIB_RESEND).min(1.0);
         return pause + (took - target).mul_f64(gain).min(pause) + PROMPT_REPLY / 10;
@@ -188,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_sudden_queue_brings_a_long_one_which_doubles_until_the_queue_has_drained() {
-        assert_eq!(pauses(&Rig::new(), [20, -200, 145, 45, 5]), [0, 800, 1600, 800, 617]);
+        assert_eq!(pauses(&Rig::new(), [20, -200, 160, 45, 5]), [0, 1200, 2000, 800, 617]);
     }
 
     #[test]
@@ -198,7 +208,7 @@ mod tests {
 
     #[test]
     fn a_slow_answer_brings_a_long_one_only_if_a_short_one_has_not_helped() {
-        assert_eq!(pauses(&Rig::new(), [20, 150, 150]), [0, 40, 600]);
+        assert_eq!(pauses(&Rig::new(), [20, 160, 160]), [0, 45, 960]);
     }
 
     #[test]
@@ -218,14 +228,27 @@ mod tests {
     #[test]
     fn and_it_stands_back_as_soon_as_the_delay_grows() {
         let rig = Rig::new().warmed(4, 300);
-        assert_eq!((window_after(&rig, 400, 4), rig.timing().pause), (1, 1600 * MS));
+        assert_eq!((window_after(&rig, 400, 4), rig.timing().pause), (1, 2000 * MS));
     }
 
     #[test]
     fn delay_that_pauses_do_not_cure_is_put_up_with_until_the_sa_is_quick_again() {
         let rig = Rig::new().warmed(1, 20);
         assert_eq!(pauses(&rig, [300; 12])[9..], [2000, 0, 0]);
-        assert_eq!(pauses(&rig, [20, -200]), [0, 800]);
+        assert_eq!(pauses(&rig, [20, -200]), [0, 1200]);
+    }
+
+    #[test]
+    fn a_steadily_slow_sa_still_gets_one_when_a_crowd_comes() {
+        let rig = Rig::new();
+        pauses(&rig, [100; 20]);
+        assert_eq!(pauses(&rig, [300]), [1800]);
+    }
+
+    #[test]
+    fn one_ends_though_the_delay_stays_just_bearable() {
+        let rig = Rig::new();
+        assert_eq!((pauses(&rig, [20, 90]), pauses(&rig, [60; 10])[9]), ([0, 10], 0));
     }
 
     #[test]
@@ -240,12 +263,12 @@ mod tests {
         let rig = Rig::new().warmed(1, 20);
         pauses(&rig, [-200]);
         let wait = || ends_at(&rig.host.evidence(), gid(1), START).since(START).as_millis();
-        assert!((400..1200).contains(&wait()));
+        assert!((600..1800).contains(&wait()));
         let (paths, later) = (rig.host.evidence().window(gid(1), START), START + MS);
         paths.traffic.queries().claim(1, 1, START);
         paths.on_reply(START - MS, true, START);
         assert_eq!(wait(), 4000);
         paths.on_reply(later, true, later);
-        assert!(wait() < 1200);
+        assert!(wait() < 1800);
     }
 }

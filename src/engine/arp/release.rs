@@ -18,8 +18,8 @@ use crate::window::{LONGEST_REPLY, PROMPT_REPLY};
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 /// The kernel broadcasts three times, a second apart, and the peer's IPoIB has a second to answer the last.
 const ALL_TRIES: Duration = Duration::from_secs(4);
-/// With IPoIB's resends, the next answer may take so many times as long as the last. To give up then would let all held
-/// requests loose on the SA.
+/// With IPoIB's resends, the next answer may take so many times as long as the last. To give up then would let all that
+/// wait for a turn loose on the SA.
 const QUEUE_GROWTH: u32 = 8;
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
@@ -58,7 +58,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         }
         for (id, was_overtaken) in ended {
             if let Some(turn) = self.end_turn(evidence, &id, now).filter(|_| was_overtaken) {
-                // It counts as answered in the SA's own time, so that the window opens for dead peers too. Each
+                // It counts as answered in the SA's own time, so that a window with room opens for dead peers too. Each
                 // has taken two rounds, its own and the test's.
                 let window = evidence.arp_window(turn.neighbour.link.port, now);
                 let timing = window.traffic.timing(now);
@@ -81,7 +81,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let (mut next, mut given_up) = (Moment::NEVER, Vec::new());
         for wanted in self.wanted.values() {
             for (&who, request) in &wanted.waiters {
-                let deadline = deadline(evidence, request, now);
+                let deadline = deadline(evidence, request, self.queues.is_empty(), now);
                 // Requests that began moments apart are dealt with together.
                 if deadline <= now + request.timeout.negligible() / 2 {
                     given_up.push((who, time_left(evidence, request, wanted.is_solicited, now)));
@@ -98,12 +98,13 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     }
 }
 
-/// Waiting for a turn does not count towards a timeout. Only silence does.
-fn deadline(evidence: &Evidence, request: &ArpRequest, now: Moment) -> Moment {
+/// Waiting for a turn does not count towards a timeout. Only silence does. `is_last` if nobody waits for a turn.
+fn deadline(evidence: &Evidence, request: &ArpRequest, is_last: bool, now: Moment) -> Moment {
     let port = request.neighbour.link.port;
     let window = evidence.arp_window(port, now);
-    let SaTiming { heard_at, recent, .. } = window.traffic.timing(now);
-    let next_due = (heard_at + (QUEUE_GROWTH * recent).min(LONGEST_REPLY)).max(window.counts_silence_from(now));
+    let SaTiming { heard_at, recent, pause, .. } = window.traffic.timing(now);
+    let patience = if is_last && pause.is_zero() || evidence.live_service(now).is_some() { 0 } else { QUEUE_GROWTH };
+    let next_due = (heard_at + (patience * recent).min(LONGEST_REPLY)).max(window.counts_silence_from(now));
     let silent_from = request.since.max(window.silent_since(now).unwrap_or(now)).max(next_due);
     match evidence.busy_services_window(port, now) {
         // The peer's query waits its turn at the peer's service, as queries do here.
@@ -124,7 +125,7 @@ fn time_left(evidence: &Evidence, request: &ArpRequest, is_solicited: bool, now:
     } else {
         // Even when the time is up, a peer that needs no path must get its chance.
         let least = if is_solicited { Duration::ZERO } else { timeout / 8 };
-        deadline(evidence, request, now).since(now).clamp(least, timeout)
+        deadline(evidence, request, is_solicited, now).since(now).clamp(least, timeout)
     };
     left.max(SHORTEST_TIMEOUT)
 }
@@ -160,6 +161,11 @@ mod tests {
         rig.ask_all([10, 11]);
         rig.run_to(9000);
         assert_eq!(rig.released.iter().map(|&(at, ..)| at).collect::<Vec<_>>(), [4400, 4400]);
+
+        let mut alone = Rig::new().warmed(1, 300);
+        alone.ask(10);
+        alone.run_to(9000);
+        assert!(matches!(alone.released[..], [(2750, 10, _)]), "{:?}", alone.released);
     }
 
     #[test]
@@ -191,6 +197,19 @@ mod tests {
         rig.answer_test(0);
         rig.run_to(20_000);
         assert_eq!(rig.released.iter().map(|&(at, ..)| at).collect::<Vec<_>>(), [2000, 2000]);
+    }
+
+    #[test]
+    fn and_so_does_one_that_becomes_so_and_stays_so() {
+        let mut rig = Rig::new().warmed(1, 20);
+        rig.ask_all(10..20);
+        for ms in (10..120_000).step_by(10) {
+            rig.run_to(ms);
+            if let Some(test) = rig.test_times().iter().position(|left| (1500..1510).contains(&(ms - left))) {
+                rig.answer_test(test);
+            }
+        }
+        assert_eq!(rig.released.len(), 10);
     }
 
     #[test]

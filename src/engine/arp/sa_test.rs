@@ -10,7 +10,7 @@ use wire::{Endpoints, Moment};
 
 use super::answers::IPOIB_TIMEOUT;
 use super::interface::{ArpAction, Link};
-use super::pause::{IPOIB_RESEND, Sample};
+use super::pause::{IPOIB_RESEND, Sample, is_put_up_with};
 use super::state::{ArpEngine, SaTest};
 use crate::judge::Evidence;
 use crate::routes::{Outcome, RESERVATION, TransactionId};
@@ -31,9 +31,10 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 self.in_doubt.retain(|link| link.port != port);
                 self.cancel_tests(evidence, |test| test.link.port == port, now);
                 self.take_checked_sample(evidence, link, Sample { took, in_flight: size, is_test: true }, began, now);
-                // While the SA takes longer than IPoIB waits, no peer can answer. If it always has, that is as bad as silence.
-                let (least, longest) = (window.traffic.timing(now).least, IPOIB_TIMEOUT.longest_silence(window.tick));
-                if took < longest || !least.is_zero() && least < longest {
+                // While the SA takes longer than IPoIB waits, no peer can answer. If that lasts, it is as bad as silence.
+                let (timing, longest) = (window.traffic.timing(now), IPOIB_TIMEOUT.longest_silence(window.tick));
+                let may_recover = !timing.least.is_zero() && timing.least < longest && !is_put_up_with(&timing);
+                if took < longest || may_recover {
                     window.on_reply(if took < longest { began } else { Moment::PAST }, in_flight != 0, now);
                 }
             }

@@ -24,7 +24,7 @@ const LONG_PAUSE: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy, Default)]
 pub(super) struct StallCheck {
     tests_left: u32,
-    /// When the port last had no pause.
+    /// When this process last found that the port had no pause.
     paused_at: Moment,
     /// Whether it had so many turns then that the queue may have been of its own making.
     was_wide: bool,
@@ -45,7 +45,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         began: Moment,
         now: Moment,
     ) {
-        let (window, check) = (evidence.arp_window(link.port, now), &mut self.stall_check);
+        let (window, check) = (evidence.arp_window(link.port, now), self.stall_checks.entry(link.port).or_default());
         if window.traffic.timing(now).pause.is_zero() {
             let was_wide = sample.in_flight > UNPROVEN_WINDOW;
             *check = StallCheck { tests_left: TESTS, paused_at: now, was_wide, ..StallCheck::default() };
@@ -60,7 +60,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             });
         } else {
             take_sample(evidence, window, sample, now);
-            if !sample.is_test && began > check.paused_at {
+            if began > check.paused_at {
                 // In a crowd that is pausing, the queue is short for a host that tests it alone.
                 check.tests_left = 0;
             }
@@ -89,6 +89,7 @@ impl StallCheck {
 #[cfg(test)]
 mod tests {
     use crate::arp::rig::Rig;
+    use crate::fixtures::MS;
 
     /// Whether the pause stands that a first test brings on. The next tests take these times, and no more follow.
     fn stands(mut rig: Rig, first: u32, times: &[u32]) -> bool {
@@ -113,6 +114,22 @@ mod tests {
     fn a_long_pause_stands_only_if_two_more_tests_are_slow_too() {
         let results = [&[20][..], &[150, 20], &[150, 150]].map(|times| stands(Rig::new().warmed(1, 20), 200, times));
         assert_eq!(results, [false, false, true]);
+    }
+
+    #[test]
+    fn another_process_does_not_check_a_pause_that_stands() {
+        let mut second = Rig::new().warmed(1, 20);
+        second.ask(9);
+        second.run_to(20);
+        second.answer(9);
+        second.run_to(30);
+        second.ask_all(10..20);
+        second.window().traffic.change_timing(second.now, |timing| timing.pause = 800 * MS);
+        second.run_to(400);
+        let tests = second.tests.len();
+        second.answer_test(0);
+        second.run_to(410);
+        assert_eq!(second.tests.len(), tests);
     }
 
     #[test]

@@ -75,7 +75,7 @@ pub struct ArpEngine<W, H> {
     pub(super) next_review: Moment,
     /// When a request of ours was last released.
     pub(super) progressed_at: Moment,
-    pub(super) stall_check: StallCheck,
+    pub(super) stall_checks: BTreeMap<Gid, StallCheck>,
     pub(super) told_service: Hurry,
 }
 
@@ -103,7 +103,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             next_step: Moment::NEVER,
             next_review: Moment::NEVER,
             progressed_at: Moment::PAST,
-            stall_check: StallCheck::default(),
+            stall_checks: BTreeMap::new(),
             told_service: Hurry::default(),
         }
     }

@@ -75,7 +75,8 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         // With a map, a peer takes its path from its own service, so the SA sees nothing of a turn.
         let has_map = evidence.live_service(now).is_some_and(|system| system.heartbeat().uses_map);
         // Without one, its query passes that service's window, which tells a resend from a queue. This host's stands for it.
-        let served = evidence.busy_services_window(port, now);
+        let served =
+            evidence.busy_services_window(port, now).filter(|served| served.traffic.queries().in_flight() != 0);
         let size = if has_map { LARGEST } else { window.size(now).max(served.map_or(0, |served| served.size(now))) };
         let awaits_test = size <= UNPROVEN_WINDOW && window.traffic.probes().in_flight() != 0;
         if awaits_test || now < pause::ends_at(evidence, port, now) {
