@@ -94,6 +94,14 @@ function spread_starts(    nodes, s, row) {
     }
 }
 
+function varying_sas(    percents, p, n) {
+    print "\n### One process under an SA whose replies take about 300 ms, simulated\n"
+    print "| They vary by | Routes of 200 | SA queries | Seconds | Cold: routes | SA queries | Seconds |\n|---|---|---|---|---|---|---|"
+    split("0 10 25 50", percents)
+    for (p = 1; p in percents; p++)
+        for (n = 1; n <= 3; n += 2) job(percents[p] "%: " labels[n], "known_varying_" percents[p], "cold_varying_" percents[p], contenders[n])
+}
+
 function jobs(    n, s, k, row) {
     print "### Job start, measured in the lab\n"
     job_head("")
@@ -113,6 +121,7 @@ function jobs(    n, s, k, row) {
     for (s = 1; s <= 3; s++)
         for (n = 1; n <= 6; n++) if (n != 4) job(sizes[s] ": " labels[n], "known_" sizes[s], "cold_" sizes[s], contenders[n])
     spread_starts()
+    varying_sas()
     print "\n### A week of the service, simulated\n"
     print "| Nodes | No map: hours to the last first fill | Time with a full table, % | Share of the SA, % | With a map and a reboot every 6 h: share, % |\n|---|---|---|---|---|"
     for (s = 1; s <= 3; s++) {

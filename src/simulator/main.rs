@@ -100,6 +100,19 @@ fn print_spread_starts() {
     }
 }
 
+/// One process, under an SA whose replies take 300 ms, more or less by so many percent.
+fn print_varying_sas() {
+    for percent in [0, 10, 25, 50] {
+        let sa = SaTraits { latency: Duration::from_millis(300), jitter: f64::from(percent) / 100.0, ..SaTraits::IDLE };
+        for (name, start) in [CONTENDERS[0], CONTENDERS[2]] {
+            for (kind, is_cold) in [("known", false), ("cold", true)] {
+                let report = start.in_lab(sa, Job { processes: 1, is_cold, ..Job::LAB });
+                print_job(&format!("{kind}_varying_{percent}"), name, 1, report);
+            }
+        }
+    }
+}
+
 fn main() {
     match std::env::args().skip(1).map(|word| word.parse().ok()).collect::<Vec<Option<u64>>>()[..] {
         [Some(cells), Some(seed)] => print_grid(cells as usize, seed),
@@ -107,6 +120,7 @@ fn main() {
         _ => {
             print_figures();
             print_spread_starts();
+            print_varying_sas();
         }
     }
 }

@@ -17,6 +17,8 @@ pub(super) const IPOIB_RESEND: Duration = Duration::from_millis(100);
 pub(super) const BEARABLE_DELAY: Duration = Duration::from_millis(70);
 /// They then keep it to this, since hosts that are in a pause hear of a longer queue only late.
 const TARGET_DELAY: Duration = Duration::from_millis(45);
+/// A host whose share of the SA is small makes a shorter queue than this by itself, when its window overshoots.
+const LONGEST_OWN_QUEUE: Duration = Duration::from_millis(200);
 /// No crowd that pauses can help needs more than this once the queue is short again. Longer ones are for draining it.
 const LONGEST_STEADY_PAUSE: Duration = Duration::from_millis(800);
 /// A crowd's pauses shorten the queue within a few rounds. Delay that outlasts so many is not ours to cure, so only the
@@ -89,8 +91,8 @@ pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
             (timing.least, timing.pause) = (timing.quickest, Duration::ZERO);
             return;
         }
-        if may_be_late_to_crowd(timing) {
-            timing.window = latecomers_window(timing, sample);
+        if may_be_late_to_crowd(timing) && !is_steady(took, timing.least) {
+            timing.window = timing.window.min(sample.in_flight.saturating_sub(1)).max(1);
         }
         if (was_pausing || took >= PROMPT_REPLY) && (timing.least.is_zero() || took < timing.least) {
             timing.least = took;
@@ -119,26 +121,17 @@ fn slow_rounds(timing: &SaTiming, sample: Sample) -> u64 {
     }
 }
 
-/// A host that starts later than its crowd takes their queue for the SA's own time.
+/// A host that starts later than its crowd takes their queue for the SA's own time. So its window grows only while that
+/// time is steady.
 fn may_be_late_to_crowd(timing: &SaTiming) -> bool {
     timing.least > BEARABLE_DELAY
-}
-
-/// It grows only while that time is steady.
-fn latecomers_window(timing: &SaTiming, sample: Sample) -> usize {
-    if is_steady(sample.took, timing.least) {
-        // Turns may have waited a round for a test, which is made up for.
-        timing.window + usize::from(sample.is_test)
-    } else {
-        timing.window.min(sample.in_flight.saturating_sub(1)).max(1)
-    }
 }
 
 fn pause_after(timing: &SaTiming, sample: Sample) -> Duration {
     let (&SaTiming { pause, least, .. }, took) = (timing, sample.took);
     // A first slow answer may have waited behind no more than this host's own wider window.
-    let has_pause_failed = pause > PROMPT_REPLY && sample.is_lone() && took > IPOIB_RESEND * 3 / 2;
-    let is_confirmed = sample.fitting(least) == 0 && (sample.is_test || has_pause_failed);
+    let is_second_look = sample.is_test || pause > PROMPT_REPLY && sample.is_lone();
+    let is_confirmed = is_second_look && took >= LONGEST_OWN_QUEUE && sample.fitting(least) == 0;
     if took > bearable(least).max(IPOIB_RESEND) && (is_confirmed || may_be_late_to_crowd(timing)) {
         // Once IPoIB resends, the queue feeds itself. All hosts see that, and stand back until it has drained. It may
         // hold a query of each host's, and each neighbour is to cost two and their resends.
@@ -198,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_sudden_queue_brings_a_long_one_which_doubles_until_the_queue_has_drained() {
-        assert_eq!(pauses(&Rig::new(), [20, -200, 160, 45, 5]), [0, 1200, 2000, 800, 617]);
+        assert_eq!(pauses(&Rig::new(), [20, -200, 200, 45, 5]), [0, 1200, 2000, 800, 617]);
     }
 
     #[test]
@@ -208,7 +201,12 @@ mod tests {
 
     #[test]
     fn a_slow_answer_brings_a_long_one_only_if_a_short_one_has_not_helped() {
-        assert_eq!(pauses(&Rig::new(), [20, 160, 160]), [0, 45, 960]);
+        assert_eq!(pauses(&Rig::new(), [20, 200, 200]), [0, 65, 1200]);
+    }
+
+    #[test]
+    fn a_queue_that_one_host_can_make_brings_only_a_short_one() {
+        assert_eq!(pauses(&Rig::new(), [20, -140, -180]), [0, 35, 47]);
     }
 
     #[test]
