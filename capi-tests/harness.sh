@@ -11,7 +11,7 @@ $T/make-symbolic {/usr/lib/x86_64-linux-gnu,$T/symbolic}/librdmacm.so.1
 chmod -R a+rX $T /etc/rdma
 CHECKOUT=$PWD
 LIBRARY=$T/librdmaresolve.so
-TABLE_FILE=paths.v5
+TABLE_FILE=paths.v6
 PATH=$T:$PATH
 export CHECKOUT LIBRARY
 umask 022

@@ -46,7 +46,28 @@ test_and_outlasts_a_stall_of_the_sa() {
     same "$(neighbour_misses)" 200
 }
 
-test_so_do_synchronous_ids_to_peers_of_their_own() {
+# job_beside_datagrams ADDRESS: a job under a slow SA, while another node sends to ADDRESS, which is expanded each time.
+job_beside_datagrams() {
+    go_cold 'latency 700'
+    rm -f /run/out/calls.log
+    start sender ip netns exec spare bash -c "while :; do echo >/dev/udp/$1/9; done"
+    exits 0 ours RDMARESOLVE_LOG=/run/out/calls.log rank 4 3 20000
+    kill $!
+    has "$output" resolved=3
+    same "$(neighbour_misses)" 3
+}
+
+test_a_crowd_is_known_by_its_arp_requests_and_not_by_other_packets() {
+    job_beside_datagrams 198.18.0.1
+    exits 1 logged calls 'many hosts may be asking'
+    # No node has these addresses.
+    # shellcheck disable=SC2016
+    job_beside_datagrams '198.19.$((RANDOM % 64)).$((RANDOM % 256))'
+    ip -n spare neighbour flush dev ib0 to 198.19.0.0/16 nud all
+    logged calls 'many hosts may be asking'
+}
+
+test_synchronous_ids_to_peers_of_their_own_resolve() {
     local rank
     go_cold 'rate 100'
     for rank in {0..15}; do

@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 
 use engine::addresses::Prefix;
-use engine::arp::{Link, Neighbour};
+use engine::arp::{Link, Neighbour, PacketCounts};
 use engine::map::MapAddress;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip};
 use rustix::io::Errno;
@@ -20,6 +20,7 @@ use crate::sys::descriptor::Descriptor;
 /// The sizes of the fixed parts of messages.
 const ROUTE: usize = 12;
 const LINK: usize = 16;
+const NEIGHBOUR_TABLE: usize = 4;
 pub(crate) const NEIGHBOUR: usize = 12;
 /// The kernel fills a dump's datagrams up to this size.
 const LONGEST_REPLY: usize = 8192;
@@ -142,6 +143,21 @@ impl NetworkState {
     /// `None` unless it is IPoIB.
     pub fn link(&mut self, index: u32) -> io::Result<Option<IpoibLink>> {
         self.ask(libc::RTM_GETLINK, 0, [0, index, 0, 0].as_bytes(), &[]).map(IpoibLink::parse)
+    }
+
+    pub fn packet_counts(&mut self, index: u32) -> io::Result<PacketCounts> {
+        const STATISTICS: u16 = 7;
+        const LOOKUPS: usize = 32;
+        let link = self.ask(libc::RTM_GETLINK, 0, [0, index, 0, 0].as_bytes(), &[])?;
+        let received = attribute(link, LINK, libc::IFLA_STATS64).and_then(|statistics| field(statistics, 0));
+        let mut arp_lookups = None;
+        self.send(libc::RTM_GETNEIGHTBL, NLM_F_DUMP, &[libc::AF_INET as u8, 0, 0, 0], &[])?;
+        // The table's own message comes first, and then one with each link's parameters.
+        self.read_dump(libc::RTM_NEWNEIGHTBL, usize::MAX, |message| {
+            arp_lookups = arp_lookups.or_else(|| field(attribute(message, NEIGHBOUR_TABLE, STATISTICS)?, LOOKUPS));
+        })?;
+        let (arp_lookups, received) = arp_lookups.zip(received).ok_or(Errno::BADMSG)?;
+        Ok(PacketCounts { arp_lookups, received })
     }
 
     pub fn ipoib_links(&mut self) -> io::Result<Vec<IpoibLink>> {

@@ -72,9 +72,18 @@ impl Window<'_> {
         self.traffic.change_timing(now, |timing| {
             if now.since(timing.sent_at.max(timing.heard_at)) > MEMORY + 3 * timing.recent + timing.pause {
                 let silent_since = timing.silent_since.filter(|_| self.traffic.queries().in_flight() != 0);
-                let (quickest, recent, least, pause, slow_in_a_row) = Default::default();
-                *timing =
-                    SaTiming { window: 1, quickest, recent, least, pause, slow_in_a_row, silent_since, ..*timing };
+                let (quickest, recent, least, pause, slow_in_a_row, capacity) = Default::default();
+                *timing = SaTiming {
+                    window: 1,
+                    quickest,
+                    recent,
+                    least,
+                    pause,
+                    slow_in_a_row,
+                    capacity,
+                    silent_since,
+                    ..*timing
+                };
             }
         });
     }

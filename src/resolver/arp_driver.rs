@@ -10,7 +10,9 @@ use drivers::network_state::{NeighbourState, NetworkState};
 use drivers::private_ids::PrivateIds;
 use drivers::rtnetlink::Monitor;
 use engine::addresses::NetworkChange;
-use engine::arp::{AddressRange, ArpAction, ArpAdmission, ArpEngine, ArpRequest, InRange, Neighbour, bulk_read_due};
+use engine::arp::{
+    AddressRange, ArpAction, ArpAdmission, ArpEngine, ArpRequest, InRange, Link, Neighbour, bulk_read_due,
+};
 use tables::counters::Counter;
 use wire::Target;
 
@@ -123,6 +125,7 @@ impl ArpDriver {
                     caches.count(Counter::SaQueries);
                     self.private_ids.ask(test, ends, &Target::of_gids(ends));
                 }
+                ArpAction::CountPackets(link) => self.count_packets(caches, link),
                 ArpAction::Hurry(timeout) => hurry_service(caches, timeout),
                 ArpAction::Cancel(test) => self.private_ids.cancel(test),
             }
@@ -159,6 +162,15 @@ impl ArpDriver {
             None => self.state_of(neighbour) == Some(NeighbourState::Unknown),
         };
         is_unknown.then(|| self.private_ids.solicit(target).ok())?
+    }
+
+    fn count_packets(&mut self, caches: &Caches, link: Link) {
+        let counts = self.network.as_mut().and_then(|network| network.packet_counts(link.index).ok());
+        if let Some(evidence) = caches.evidence()
+            && self.engine.hear(&evidence, link, counts, clock::now())
+        {
+            log::debug!("many hosts may be asking for neighbours, so a slow SA will bring long pauses");
+        }
     }
 
     fn report_tests(&mut self, caches: &Caches) {

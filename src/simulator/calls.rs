@@ -145,6 +145,11 @@ impl World {
                     self.ask_kernel(rank.0, Asker::SaTest(rank, test), PathQuery::general(ends), PRIVATE_TIMEOUT);
                 self.test_ids.insert((rank, test), number);
             }
+            ArpAction::CountPackets(link) => {
+                let so_far = (self.arp_broadcasts as f64 * self.crowd) as u64;
+                let (process, view) = self.process(rank);
+                process.hear_broadcasts(view, link, so_far);
+            }
             ArpAction::Hurry(timeout) => self.hurry_service(rank.0, timeout),
             ArpAction::Cancel(test) => {
                 if let Some(number) = self.test_ids.remove(&(rank, test)) {

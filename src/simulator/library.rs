@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use engine::arp::{ArpAction, ArpAdmission, ArpEngine, ArpRequest, Neighbour};
+use engine::arp::{ArpAction, ArpAdmission, ArpEngine, ArpRequest, Link, Neighbour, PacketCounts};
 use engine::{Action, Admission, Caller, Evidence, Outcome, RouteEngine, RouteRequest, Rules, Timeout, TransactionId};
 use tables::PathTable;
 use wire::{Moment, PathKey};
@@ -78,6 +78,15 @@ impl Process {
 
     pub fn skip_neighbour(&mut self, view: View, neighbour: &Neighbour) {
         self.arp.skip(&self.evidence(view), neighbour, view.now);
+    }
+
+    pub fn hear_broadcasts(&mut self, view: View, link: Link, so_far: u64) {
+        self.arp.hear(
+            &self.evidence(view),
+            link,
+            Some(PacketCounts { arp_lookups: so_far, received: so_far }),
+            view.now,
+        );
     }
 
     /// False if it is not listening for neighbours.

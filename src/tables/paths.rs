@@ -19,7 +19,7 @@ use crate::told::{self, Told};
 use crate::traffic::{self, PortTraffic};
 
 /// Part of each file's name and header. Raise it for any change of layout or meaning.
-pub const VERSION: u8 = 5;
+pub const VERSION: u8 = 6;
 const MAGIC: u64 = u64::from_le_bytes([b'r', b'd', b'm', b'a', b'r', b'e', b's', VERSION]);
 
 const MAGIC_AT: usize = 0;

@@ -12,7 +12,7 @@ use wire::{Gid, Moment};
 use crate::slots::Slots;
 
 const PORTS: usize = 16;
-const TIMING_WORDS: usize = 13;
+const TIMING_WORDS: usize = 15;
 /// The port's GUID, the SA's timing, and the slots for queries and for probes.
 const PORT_WORDS: usize = 1 + TIMING_WORDS + QUERY_WORDS + 1 + PortTraffic::PROBE_SLOTS;
 const QUERY_WORDS: usize = 1 + PortTraffic::QUERY_SLOTS;
@@ -43,6 +43,10 @@ pub struct SaTiming {
     pub pause: Duration,
     pub least: Duration,
     pub slow_in_a_row: u64,
+    /// For ARP only: when many other hosts were last heard asking for neighbours.
+    pub crowd_heard_at: Moment,
+    /// For ARP only: how many turns the SA's rate has room for. Zero if that is not known.
+    pub capacity: usize,
     /// For the service only: whether its share allows a query for an old path now, and the SA is prompt.
     pub may_ask_first: bool,
 }
@@ -85,7 +89,7 @@ impl<'a> PortTraffic<'a> {
     pub fn timing(self, now: Moment) -> SaTiming {
         let words: [u64; TIMING_WORDS] = std::array::from_fn(|n| self.0[1 + n].load(Relaxed));
         let [window, quickest, recent, sent_at, heard_at, silent_since, backlog, last_answered, excused_at, ..] = words;
-        let [.., pause, least, slow_in_a_row, may_ask_first] = words;
+        let [.., pause, least, slow_in_a_row, crowd_heard_at, capacity, may_ask_first] = words;
         // Another process may have read the clock after we did, but not by long.
         let moment = |word| if Moment(word) <= now + ABANDONED { Moment(word).min(now) } else { Moment::PAST };
         SaTiming {
@@ -101,6 +105,8 @@ impl<'a> PortTraffic<'a> {
             pause: Duration::from_nanos(pause).min(SaTiming::LONGEST_PAUSE),
             least: Duration::from_nanos(least).min(ABANDONED),
             slow_in_a_row: slow_in_a_row.min(u32::MAX.into()),
+            crowd_heard_at: moment(crowd_heard_at),
+            capacity: (capacity as usize).min(Self::QUERY_SLOTS),
             may_ask_first: may_ask_first != 0,
         }
     }
@@ -172,6 +178,8 @@ impl SaTiming {
             pause,
             least,
             self.slow_in_a_row,
+            self.crowd_heard_at.0,
+            self.capacity as u64,
             self.may_ask_first.into(),
         ]
     }

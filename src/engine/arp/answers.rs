@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use wire::Moment;
 
+use super::capacity;
 use super::interface::Neighbour;
 use super::pause::{self, Sample};
 use super::state::{ArpEngine, Turn, id_of};
@@ -58,31 +59,38 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             paths.is_some_and(|paths| paths.heard_at > turn.began && paths.recent > pause::bearable(least));
         let is_sample = !may_have_been_resent || are_paths_slow;
         if is_sample {
-            self.take_checked_sample(
-                evidence,
-                link,
-                Sample { took, in_flight: turn.in_flight, is_test: false },
-                turn.began,
-                now,
-            );
+            take_sample(evidence, window, Sample { took, in_flight: turn.in_flight, is_test: false }, now);
         }
         // It may have waited in a queue that is growing, if only by the peer's own resends. A test that leaves now will tell.
         let is_first_and_slow = least.is_zero() && took > pause::BEARABLE_DELAY;
         if is_first_and_slow {
             self.cancel_tests(evidence, |test| test.link.port == link.port, now);
         }
-        if (is_first_and_slow || !is_sample) && !self.in_doubt.contains(&link) {
+        let may_pause_in_vain =
+            !window.traffic.timing(now).pause.is_zero() && capacity::wants_pair(evidence, link.port, now);
+        if (is_first_and_slow || !is_sample || may_pause_in_vain) && !self.in_doubt.contains(&link) {
             self.in_doubt.push(link);
         }
     }
 
     /// How long something took that we have just heard of. Time in which this process was due to run and did not is left out.
     pub(super) fn time_since(&self, began: Moment, now: Moment) -> Duration {
-        now.min(self.next_step.max(began) + PROMPT_REPLY / 2).since(began)
+        now.min(self.late_after(began)).since(began)
+    }
+
+    /// By when this process would have heard of something that began then, if it had run when it was due to.
+    pub(super) fn late_after(&self, began: Moment) -> Moment {
+        self.next_step.max(began) + PROMPT_REPLY / 2
     }
 }
 
 pub(super) fn take_sample(evidence: &Evidence, window: Window, sample: Sample, now: Moment) {
+    capacity::forget_if_in_doubt(window, sample, now);
+    if capacity::had_room(&window.traffic.timing(now), sample, now) {
+        widen(window, sample, now);
+        pause::end(window, now);
+        return;
+    }
     size_window(window, sample, now);
     // Where hosts run the service, it holds IPoIB's queries, so that none is resent.
     if evidence.live_service(now).is_none() {
@@ -91,16 +99,19 @@ pub(super) fn take_sample(evidence: &Evidence, window: Window, sample: Sample, n
 }
 
 pub(super) fn size_window(window: Window, sample: Sample, now: Moment) {
-    let Sample { took, in_flight, .. } = sample;
-    if took >= PROMPT_REPLY {
-        window.on_sample(took, in_flight, IPOIB_TIMEOUT, now);
+    if sample.took >= PROMPT_REPLY {
+        window.on_sample(sample.took, sample.in_flight, IPOIB_TIMEOUT, now);
     } else {
         // It may not have involved the SA, so it must not become the measure of an empty queue.
-        window.traffic.change_timing(now, |timing| {
-            timing.window = LARGEST.min(timing.window + 1);
-            timing.note_delay(took);
-        });
+        widen(window, sample, now);
     }
+}
+
+fn widen(window: Window, sample: Sample, now: Moment) {
+    window.traffic.change_timing(now, |timing| {
+        timing.window = LARGEST.min(timing.window + 1);
+        timing.note_delay(sample.took);
+    });
 }
 
 #[cfg(test)]

@@ -22,6 +22,15 @@ pub struct Neighbour {
     pub link: Link,
 }
 
+/// Two of the kernel's running counts. Another host's ARP request adds one to each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PacketCounts {
+    /// Lookups in the ARP table, on all links. A program's questions about neighbours count too.
+    pub arp_lookups: u64,
+    /// Packets of any kind on one link.
+    pub received: u64,
+}
+
 /// A caller needs a neighbour that the kernel does not know.
 #[derive(Clone, Copy, Debug)]
 pub struct ArpRequest {
@@ -51,6 +60,8 @@ pub enum ArpAction<W, H> {
     /// Ask the SA once for the path between these ends.
     TestSa(TransactionId, Endpoints),
     Cancel(TransactionId),
+    /// Read this link's counts, and call [`hear`](super::ArpEngine::hear).
+    CountPackets(Link),
     /// Tell the service that a caller has this timeout.
     Hurry(Timeout),
 }

@@ -12,8 +12,9 @@
 //! | `turns` | Whether a request is held, and which neighbour is solicited next |
 //! | `answers` | What a neighbour's answer, or its silence, says of the SA |
 //! | `sa_test` | When the SA is asked something, to tell a dead peer from a slow SA |
+//! | `crowd` | Whether many other hosts are asking for neighbours too |
+//! | `capacity` | How many turns a slow SA can take, where no crowd is heard |
 //! | `pause` | How long to wait between turns, where even one at a time is too many |
-//! | `stall` | Whether a long pause is for a crowd, or for an SA that only stalled |
 //! | `release` | When a request that got no answer goes to the kernel, and with which timeout |
 //! | `stepping` | When the engine next needs to run |
 //!
@@ -23,18 +24,19 @@
 mod address_range;
 mod answers;
 mod bulk;
+mod capacity;
+mod crowd;
 mod interface;
 mod pause;
 mod release;
 #[cfg(test)]
 pub(crate) mod rig;
 mod sa_test;
-mod stall;
 mod state;
 mod stepping;
 mod turns;
 
 pub use address_range::{AddressRange, InRange};
 pub use bulk::bulk_read_due;
-pub use interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour};
+pub use interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour, PacketCounts};
 pub use state::ArpEngine;

@@ -3,12 +3,15 @@
 //! With one query from each of 10,000 hosts, the SA's queue is 200 ms long. That does our own queries no harm, but
 //! IPoIB then sends each of its own twice, which makes the queue longer still. So a host leaves a pause after each
 //! turn, and lengthens it until the SA answers well before IPoIB resends. The constants were tuned in the simulator.
+//!
+//! A host that hears no crowd can cure only the queue that it has made itself. Its pauses are short, and do not add up.
 
 use std::time::Duration;
 
 use tables::{PortTraffic, SaTiming, hash};
 use wire::{Gid, Moment};
 
+use super::crowd::is_in_crowd;
 use crate::judge::Evidence;
 use crate::window::{PROMPT_REPLY, Window};
 
@@ -17,8 +20,6 @@ pub(super) const IPOIB_RESEND: Duration = Duration::from_millis(100);
 pub(super) const BEARABLE_DELAY: Duration = Duration::from_millis(70);
 /// They then keep it to this, since hosts that are in a pause hear of a longer queue only late.
 const TARGET_DELAY: Duration = Duration::from_millis(45);
-/// A host whose share of the SA is small makes a shorter queue than this by itself, when its window overshoots.
-const LONGEST_OWN_QUEUE: Duration = Duration::from_millis(200);
 /// No crowd that pauses can help needs more than this once the queue is short again. Longer ones are for draining it.
 const LONGEST_STEADY_PAUSE: Duration = Duration::from_millis(800);
 /// A crowd's pauses shorten the queue within a few rounds. Delay that outlasts so many is not ours to cure, so only the
@@ -91,19 +92,23 @@ pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
             (timing.least, timing.pause) = (timing.quickest, Duration::ZERO);
             return;
         }
-        if may_be_late_to_crowd(timing) && !is_steady(took, timing.least) {
+        if has_always_been_slow(timing) && !is_steady(took, timing.least) {
             timing.window = timing.window.min(sample.in_flight.saturating_sub(1)).max(1);
         }
         if (was_pausing || took >= PROMPT_REPLY) && (timing.least.is_zero() || took < timing.least) {
             timing.least = took;
         }
-        timing.pause = pause_after(timing, sample).min(SaTiming::LONGEST_PAUSE);
+        timing.pause = pause_after(timing, sample, is_in_crowd(timing, now)).min(SaTiming::LONGEST_PAUSE);
         if was_pausing || !timing.pause.is_zero() {
             timing.window = 1;
         } else if took > bearable(timing.least) {
             timing.window = timing.window.min(sample.fitting(timing.least)).max(1);
         }
     });
+}
+
+pub(super) fn end(window: Window, now: Moment) {
+    window.traffic.change_timing(now, |timing| timing.pause = Duration::ZERO);
 }
 
 pub(super) fn is_put_up_with(timing: &SaTiming) -> bool {
@@ -121,37 +126,34 @@ fn slow_rounds(timing: &SaTiming, sample: Sample) -> u64 {
     }
 }
 
-/// A host that starts later than its crowd takes their queue for the SA's own time. So its window grows only while that
-/// time is steady.
-fn may_be_late_to_crowd(timing: &SaTiming) -> bool {
+/// Then each turn brings resends, and the least delay may itself be the queue of a crowd that started earlier. So the
+/// window grows only while the delay is steady.
+fn has_always_been_slow(timing: &SaTiming) -> bool {
     timing.least > BEARABLE_DELAY
 }
 
-fn pause_after(timing: &SaTiming, sample: Sample) -> Duration {
+fn pause_after(timing: &SaTiming, sample: Sample, is_in_crowd: bool) -> Duration {
     let (&SaTiming { pause, least, .. }, took) = (timing, sample.took);
-    // A first slow answer may have waited behind no more than this host's own wider window.
-    let is_second_look = sample.is_test || pause > PROMPT_REPLY && sample.is_lone();
-    let is_confirmed = is_second_look && took >= LONGEST_OWN_QUEUE && sample.fitting(least) == 0;
-    if took > bearable(least).max(IPOIB_RESEND) && (is_confirmed || may_be_late_to_crowd(timing)) {
+    if is_in_crowd && took > bearable(least).max(IPOIB_RESEND) {
         // Once IPoIB resends, the queue feeds itself. All hosts see that, and stand back until it has drained. It may
         // hold a query of each host's, and each neighbour is to cost two and their resends.
         (6 * took).max(if sample.is_lone() { 2 * pause } else { pause })
-    } else if pause.is_zero() {
-        if sample.fitting(least) == 0 { (took - bearable(least)) / 2 } else { Duration::ZERO }
-    } else if sample.is_lone() {
-        adjusted(pause, took, TARGET_DELAY.max(somewhat_over(least)))
-    } else {
+    } else if !pause.is_zero() && !sample.is_lone() {
         // Turns go one at a time in a pause, so this one began before it, and says nothing of its effect.
         pause
+    } else if is_in_crowd && !pause.is_zero() {
+        adjusted(pause, took, TARGET_DELAY.max(somewhat_over(least)))
+    } else if sample.fitting(least) == 0 {
+        (took - bearable(least)) / 2
+    } else {
+        // The host's own queue has drained. What is left of the pause keeps the window shut for a few more turns.
+        pause.min(PROMPT_REPLY).saturating_sub(bearable(least).saturating_sub(took) / 16)
     }
 }
 
+/// A crowd's pause, moved towards the one that gives a delay of `target`.
 fn adjusted(pause: Duration, took: Duration, target: Duration) -> Duration {
     let Some(room) = target.checked_sub(took) else {
-        // A short pause is no cure for a delay that would not have begun one.
-        if took <= BEARABLE_DELAY && pause < IPOIB_RESEND {
-            return pause.saturating_sub(pause / 16 + PROMPT_REPLY / 10);
-        }
         // Short pauses mean a small crowd, in which IPoIB's resends cannot run away.
         let gain = pause.div_duration_f64(4 * IPOIB_RESEND).min(1.0);
         return pause + (took - target).mul_f64(gain).min(pause) + PROMPT_REPLY / 10;
@@ -190,23 +192,18 @@ mod tests {
     }
 
     #[test]
-    fn a_sudden_queue_brings_a_long_one_which_doubles_until_the_queue_has_drained() {
-        assert_eq!(pauses(&Rig::new(), [20, -200, 200, 45, 5]), [0, 1200, 2000, 800, 617]);
+    fn a_crowds_queue_brings_a_long_one_which_doubles_until_the_queue_has_drained() {
+        assert_eq!(pauses(&Rig::new().in_crowd(), [20, -200, 200, 45, 5]), [0, 1200, 2000, 800, 617]);
     }
 
     #[test]
     fn a_slight_queue_brings_a_short_one_which_soon_ends() {
-        assert_eq!(pauses(&Rig::new(), [20, 90, 5, 5]), [0, 10, 2, 0]);
+        assert_eq!(pauses(&Rig::new().in_crowd(), [20, 90, 5, 5]), [0, 10, 2, 0]);
     }
 
     #[test]
-    fn a_slow_answer_brings_a_long_one_only_if_a_short_one_has_not_helped() {
-        assert_eq!(pauses(&Rig::new(), [20, 200, 200]), [0, 65, 1200]);
-    }
-
-    #[test]
-    fn a_queue_that_one_host_can_make_brings_only_a_short_one() {
-        assert_eq!(pauses(&Rig::new(), [20, -140, -180]), [0, 35, 47]);
+    fn with_no_crowd_it_follows_the_last_delay_alone_and_ends_soon_after_a_stall() {
+        assert_eq!(pauses(&Rig::new(), [20, -900, 200, 200, 20, 20, 20, 20]), [0, 415, 65, 65, 6, 3, 0, 0]);
     }
 
     #[test]
@@ -225,13 +222,13 @@ mod tests {
 
     #[test]
     fn and_it_stands_back_as_soon_as_the_delay_grows() {
-        let rig = Rig::new().warmed(4, 300);
+        let rig = Rig::new().warmed(4, 300).in_crowd();
         assert_eq!((window_after(&rig, 400, 4), rig.timing().pause), (1, 2000 * MS));
     }
 
     #[test]
     fn delay_that_pauses_do_not_cure_is_put_up_with_until_the_sa_is_quick_again() {
-        let rig = Rig::new().warmed(1, 20);
+        let rig = Rig::new().warmed(1, 20).in_crowd();
         assert_eq!(pauses(&rig, [300; 12])[9..], [2000, 0, 0]);
         assert_eq!(pauses(&rig, [20, -200]), [0, 1200]);
     }
@@ -240,25 +237,25 @@ mod tests {
     fn a_steadily_slow_sa_still_gets_one_when_a_crowd_comes() {
         let rig = Rig::new();
         pauses(&rig, [100; 20]);
-        assert_eq!(pauses(&rig, [300]), [1800]);
+        assert_eq!(pauses(&rig.in_crowd(), [300]), [1800]);
     }
 
     #[test]
     fn one_ends_though_the_delay_stays_just_bearable() {
         let rig = Rig::new();
-        assert_eq!((pauses(&rig, [20, 90]), pauses(&rig, [60; 10])[9]), ([0, 10], 0));
+        assert_eq!((pauses(&rig, [20, 90]), pauses(&rig, [60; 20])[19]), ([0, 10], 0));
     }
 
     #[test]
     fn but_not_while_the_queue_is_draining() {
-        let rig = Rig::new().warmed(1, 300);
+        let rig = Rig::new().warmed(1, 300).in_crowd();
         pauses(&rig, [400; 9]);
         assert!(pauses(&rig, [200, 400, 400, 400]).iter().all(|&pause| pause != 0));
     }
 
     #[test]
     fn the_next_turn_waits_for_the_last_neighbours_path() {
-        let rig = Rig::new().warmed(1, 20);
+        let rig = Rig::new().warmed(1, 20).in_crowd();
         pauses(&rig, [-200]);
         let wait = || ends_at(&rig.host.evidence(), gid(1), START).since(START).as_millis();
         assert!((600..1800).contains(&wait()));

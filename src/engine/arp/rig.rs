@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use tables::SaTiming;
 use wire::{Moment, PKey};
 
-use super::interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour};
+use super::answers::take_sample;
+use super::interface::{ArpAction, ArpAdmission, ArpRequest, Link, Neighbour, PacketCounts};
+use super::pause::Sample;
 use super::state::ArpEngine;
 use crate::fixtures::{Host, MS, START, gid};
 use crate::routes::{Outcome, TransactionId};
@@ -28,6 +30,8 @@ pub struct Rig {
     /// For the requests to come.
     pub timeout: Timeout,
     pub has_fallback: bool,
+    /// How fast the kernel's counts grow.
+    pub packets_each_ms: PacketCounts,
     pub solicited: Vec<u8>,
     /// When, who, and with what timeout.
     pub released: Vec<(u32, u8, u32)>,
@@ -53,9 +57,21 @@ impl Rig {
     }
 
     fn on(host: &'static Host, process: u64) -> Self {
-        let (has_fallback, solicited, released, tests, cancelled, hurries) = Default::default();
+        let (has_fallback, packets_each_ms, solicited, released, tests, cancelled, hurries) = Default::default();
         let (engine, now, timeout) = (ArpEngine::new(process), START, Timeout::USUAL);
-        Self { host, engine, now, timeout, has_fallback, solicited, released, tests, cancelled, hurries }
+        Self {
+            host,
+            engine,
+            now,
+            timeout,
+            has_fallback,
+            packets_each_ms,
+            solicited,
+            released,
+            tests,
+            cancelled,
+            hurries,
+        }
     }
 
     /// As if neighbours had just answered in this time, with a window of this size.
@@ -67,6 +83,18 @@ impl Rig {
         self
     }
 
+    /// As if a crowd had just been heard.
+    pub fn in_crowd(self) -> Self {
+        self.window().traffic.change_timing(self.now, |timing| timing.crowd_heard_at = self.now);
+        self
+    }
+
+    /// As if one of so many turns had been answered in this time.
+    pub fn sample(&mut self, answer_ms: u32, in_flight: usize) {
+        let sample = Sample { took: answer_ms * MS, in_flight, is_test: false };
+        take_sample(&self.host.evidence(), self.window(), sample, self.now);
+    }
+
     pub fn window(&self) -> Window<'static> {
         self.host.evidence().arp_window(gid(1), self.now)
     }
@@ -76,12 +104,11 @@ impl Rig {
     }
 
     pub fn ask(&mut self, peer: u8) -> ArpAdmission {
-        let request = ArpRequest {
-            neighbour: neighbour(peer),
-            timeout: self.timeout,
-            since: self.now,
-            has_fallback: self.has_fallback,
-        };
+        self.ask_for(peer, neighbour(peer))
+    }
+
+    pub fn ask_for(&mut self, peer: u8, neighbour: Neighbour) -> ArpAdmission {
+        let request = ArpRequest { neighbour, timeout: self.timeout, since: self.now, has_fallback: self.has_fallback };
         let admission = self.engine.request(&self.host.evidence(), (peer, peer), request, || true, self.now);
         self.act();
         admission
@@ -129,6 +156,12 @@ impl Rig {
                 ArpAction::Release(who, timeout) => self.released.push((at, who, timeout.as_millis() as u32)),
                 ArpAction::TestSa(test, _) => self.tests.push((at, test)),
                 ArpAction::Cancel(_) => self.cancelled += 1,
+                ArpAction::CountPackets(link) => {
+                    let PacketCounts { arp_lookups, received } = self.packets_each_ms;
+                    let counts =
+                        PacketCounts { arp_lookups: arp_lookups * u64::from(at), received: received * u64::from(at) };
+                    self.engine.hear(&self.host.evidence(), link, Some(counts), self.now);
+                }
                 ArpAction::Hurry(_) => self.hurries.push(at),
             }
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tables::{Claim, PortTraffic, SaTiming, hash};
 use wire::{Endpoints, Moment};
 
-use super::answers::IPOIB_TIMEOUT;
+use super::answers::{IPOIB_TIMEOUT, take_sample};
 use super::interface::{ArpAction, Link};
 use super::pause::{IPOIB_RESEND, Sample, is_put_up_with};
 use super::state::{ArpEngine, SaTest};
@@ -20,6 +20,9 @@ use crate::window::{PROMPT_REPLY, Window};
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
     /// Takes what became of a test. One that is lost or cannot be sent keeps its slot, and the next follows in time.
     pub fn report(&mut self, evidence: &Evidence, id: TransactionId, outcome: Outcome, now: Moment) {
+        if matches!(outcome, Outcome::Path(..) | Outcome::NoPath) {
+            self.time_pair(evidence, id, now);
+        }
         let Some(test) = self.tests.iter_mut().find(|test| test.id == id) else { return };
         match outcome {
             Outcome::Left => test.left_at = now,
@@ -30,7 +33,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 let in_flight = window.traffic.queries().in_flight();
                 self.in_doubt.retain(|link| link.port != port);
                 self.cancel_tests(evidence, |test| test.link.port == port, now);
-                self.take_checked_sample(evidence, link, Sample { took, in_flight: size, is_test: true }, began, now);
+                take_sample(evidence, window, Sample { took, in_flight: size, is_test: true }, now);
                 // While the SA takes longer than IPoIB waits, no peer can answer. If that lasts, it is as bad as silence.
                 let (timing, longest) = (window.traffic.timing(now), IPOIB_TIMEOUT.longest_silence(window.tick));
                 let may_recover = !timing.least.is_zero() && timing.least < longest && !is_put_up_with(&timing);
@@ -126,7 +129,11 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
                 lease: Some(lease),
                 window: window.size(now),
             });
-            self.actions.push_back(ArpAction::TestSa(id, Endpoints { sgid: port, dgid: port, pkey: link.pkey }));
+            let ends = Endpoints { sgid: port, dgid: port, pkey: link.pkey };
+            self.actions.push_back(ArpAction::TestSa(id, ends));
+            if tries == 0 {
+                self.pair_if_of_use(evidence, id, ends, now);
+            }
         }
         now + self.test_interval(window, tries + 1, now)
     }

@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use tables::{Lease, hash};
 use wire::{Gid, Moment};
 
+use super::capacity::Pair;
+use super::crowd::Listening;
 use super::interface::{ArpAction, ArpRequest, Link, Neighbour};
-use super::stall::StallCheck;
 use crate::hurry::Hurry;
 use crate::judge::Evidence;
 use crate::routes::TransactionId;
@@ -75,7 +76,10 @@ pub struct ArpEngine<W, H> {
     pub(super) next_review: Moment,
     /// When a request of ours was last released.
     pub(super) progressed_at: Moment,
-    pub(super) stall_checks: BTreeMap<Gid, StallCheck>,
+    pub(super) pair: Option<Pair>,
+    pub(super) listening: Option<Listening>,
+    /// Packets are not counted again before then.
+    pub(super) next_count: Moment,
     pub(super) told_service: Hurry,
 }
 
@@ -103,7 +107,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             next_step: Moment::NEVER,
             next_review: Moment::NEVER,
             progressed_at: Moment::PAST,
-            stall_checks: BTreeMap::new(),
+            pair: None,
+            listening: None,
+            next_count: Moment::PAST,
             told_service: Hurry::default(),
         }
     }
@@ -149,6 +155,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             self.release(&id, |request| request.timeout.0, now);
         }
         self.cancel_tests(evidence, |_| true, now);
+        self.cancel_pair();
     }
 
     pub(super) fn take_wanted(&mut self, id: &NeighbourId) -> Option<Wanted<W, H>> {

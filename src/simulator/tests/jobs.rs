@@ -191,7 +191,8 @@ fn the_library_alone_starts_a_cold_job_at_any_rate_that_ipoib_can_bear() {
 
 #[test]
 fn and_on_ten_thousand_hosts_within_half_again_the_sas_limit_even_if_they_start_apart() {
-    let apart = [100, 1000, 3000, 10_000].map(|ms| (10_000, ms * MS));
+    let apart = [(10_000, 100), (10_000, 1000), (10_000, 10_000), (10_000, 30_000), (5000, 3000), (2500, 0)];
+    let apart = apart.map(|(nodes, ms)| (nodes, ms * MS));
     for (nodes, spread) in [(1000, Duration::ZERO), (10_000, Duration::ZERO)].into_iter().chain(apart) {
         let job = Job { hosts: CROWD_HOSTS, processes: 1, is_cold: true, spread, ..Job::LAB };
         let (report, limit) = (Start::Plain(Contender::Library).in_crowd(nodes, job), QUERY_COST * 400 * nodes as u32);
@@ -213,10 +214,10 @@ fn a_moments_stall_of_the_sa_does_not_slow_the_rest_of_a_cold_job() {
 }
 
 #[test]
-fn pauses_end_under_an_sa_whose_time_varies_for_other_reasons() {
+fn a_lone_host_does_not_hold_back_for_an_sa_whose_time_varies_for_other_reasons() {
     let sa = SaTraits { latency: 300 * MS, jitter: 0.25, ..SaTraits::IDLE };
     let report = start(Contender::Library, sa, Job { processes: 1, is_cold: true, ..Job::LAB });
-    assert!(report.resolved == 200 && report.took <= 150 * sa.latency, "{report:?}");
+    assert!(report.resolved == 200 && report.took <= 15 * sa.latency, "{report:?}");
 }
 
 #[test]
