@@ -166,6 +166,10 @@ impl ArpDriver {
 
     fn count_packets(&mut self, caches: &Caches, link: Link) {
         let counts = self.network.as_mut().and_then(|network| network.packet_counts(link.index).ok());
+        if counts.is_none() {
+            // The socket may have been left in the middle of a dump.
+            self.network = NetworkState::open().ok();
+        }
         if let Some(evidence) = caches.evidence()
             && self.engine.hear(&evidence, link, counts, clock::now())
         {

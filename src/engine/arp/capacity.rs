@@ -9,6 +9,7 @@ use std::time::Duration;
 use tables::SaTiming;
 use wire::{Endpoints, Gid, Moment};
 
+use super::answers::IPOIB_TIMEOUT;
 use super::crowd::is_in_crowd;
 use super::interface::ArpAction;
 use super::pause::{BEARABLE_DELAY, IPOIB_RESEND, Sample};
@@ -17,7 +18,7 @@ use crate::judge::Evidence;
 use crate::routes::TransactionId;
 use crate::window::{LARGEST, Window};
 
-/// A turn costs the SA a query at each of IPoIB's resends, and one for our path. That is less than one in this time.
+/// A turn costs the SA one query each time that IPoIB resends, and one for our path. Allowing it one this often leaves room.
 const QUERY_INTERVAL: Duration = Duration::from_millis(40);
 /// With room for fewer turns, an SA's delay is mostly that of our own queries.
 const FEWEST: usize = 5;
@@ -38,10 +39,11 @@ pub(super) fn wants_pair(evidence: &Evidence, port: Gid, now: Moment) -> bool {
     is_unexplained && evidence.live_service(now).is_none()
 }
 
-/// A gap can look too short, and an SA can change. So a delay far beyond the usual calls for a new measure.
+/// A gap can look too short, and an SA can change. So a delay far beyond the usual calls for a new measure, as does
+/// one at which peers cannot answer.
 pub(super) fn forget_if_in_doubt(window: Window, sample: Sample, now: Moment) {
     window.traffic.change_timing(now, |timing| {
-        if timing.capacity >= FEWEST && sample.took > 3 * timing.least + IPOIB_RESEND {
+        if timing.capacity >= FEWEST && sample.took > IPOIB_TIMEOUT.0.min(3 * timing.least + IPOIB_RESEND) {
             timing.capacity = 0;
         }
     });
@@ -49,7 +51,7 @@ pub(super) fn forget_if_in_doubt(window: Window, sample: Sample, now: Moment) {
 
 /// Whether the SA is known to have had room for the turns of this sample, so that its delay is not theirs.
 pub(super) fn had_room(timing: &SaTiming, sample: Sample, now: Moment) -> bool {
-    timing.capacity >= FEWEST && sample.in_flight < timing.capacity && !is_in_crowd(timing, now)
+    timing.capacity >= FEWEST && sample.in_flight < timing.capacity.min(LARGEST) && !is_in_crowd(timing, now)
 }
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
@@ -66,16 +68,27 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 
     /// Takes the reply to any of our queries.
     pub(super) fn time_pair(&mut self, evidence: &Evidence, id: TransactionId, now: Moment) {
-        // A process that runs late finds both replies waiting, however far apart they came.
+        // A process that runs late cannot tell how far apart the replies came.
         let is_in_time = now <= self.late_after(Moment::PAST);
         if let Some(pair) = self.pair.as_mut().filter(|pair| pair.first == id) {
             pair.first_answered_at = is_in_time.then_some(now);
         } else if let Some(pair) = self.pair.take_if(|pair| pair.second == id)
-            && let Some(first) = pair.first_answered_at
+            && let Some(first) = pair.first_answered_at.filter(|_| is_in_time)
         {
             let turns = QUERY_INTERVAL.as_nanos() / now.since(first).as_nanos().max(1);
             let traffic = evidence.arp_window(pair.port, now).traffic;
             traffic.change_timing(now, |timing| timing.capacity = turns.clamp(1, LARGEST as u128) as usize);
+        }
+    }
+
+    /// Gives up on a pair that has lost either query.
+    pub(super) fn expire_pair(&mut self, now: Moment) {
+        let is_live = |pair: Pair| match pair.first_answered_at {
+            Some(at) => now.since(at) < IPOIB_TIMEOUT.0,
+            None => self.tests.iter().any(|test| test.id == pair.first),
+        };
+        if !self.pair.is_some_and(is_live) {
+            self.cancel_pair();
         }
     }
 
@@ -86,6 +99,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
 
 #[cfg(test)]
 mod tests {
+    use crate::arp::ArpAction;
     use crate::arp::rig::Rig;
     use crate::fixtures::{MS, START};
 
@@ -133,6 +147,17 @@ mod tests {
         assert_eq!(rig.timing().capacity, 0);
     }
 
+    #[test]
+    fn a_second_query_that_is_lost_is_cancelled() {
+        let (mut rig, first) = after_a_slow_answer(Rig::new());
+        rig.run_to(600);
+        rig.answer_test(first);
+        rig.engine.expire_pair(START + 1599 * MS);
+        assert_eq!(rig.engine.next_action(), None);
+        rig.engine.expire_pair(START + 1600 * MS);
+        assert_eq!(rig.engine.next_action(), Some(ArpAction::Cancel(rig.tests[first + 1].1)));
+    }
+
     /// Whether the window has grown and whether there is a pause, once the next turn has been answered after so long.
     fn after_answer(mut rig: Rig, took: u32) -> (bool, bool) {
         let size = rig.timing().window;
@@ -147,7 +172,13 @@ mod tests {
     }
 
     #[test]
-    fn but_one_far_beyond_the_usual_is_believed() {
-        assert_eq!([1000, 1001].map(|took| after_answer(measured(1), took)), [(true, false), (false, true)]);
+    fn but_one_far_beyond_the_usual_or_too_long_for_ipoib_is_believed() {
+        let keeps_capacity = |(least, took)| {
+            let mut rig = Rig::new().warmed(1, least);
+            rig.window().traffic.change_timing(rig.now, |timing| timing.capacity = 100);
+            rig.sample(took, 1);
+            rig.timing().capacity != 0
+        };
+        assert_eq!([(100, 400), (100, 401), (600, 1000), (600, 1001)].map(keeps_capacity), [true, false, true, false]);
     }
 }

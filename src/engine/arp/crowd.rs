@@ -4,6 +4,7 @@
 //! else. Standing back cures only the first. But every ARP request is a broadcast, so a crowd can be heard: while a
 //! host waits for an answer, it reads how many packets its kernel has taken in.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tables::SaTiming;
@@ -16,6 +17,8 @@ use crate::window::Window;
 
 /// So many packets for each place in our window make a crowd. A turn of our own brings two or three.
 const PACKETS_PER_TURN: u64 = 32;
+/// A packet this often is a network's usual chatter, and too little to keep an SA busy.
+const BACKGROUND_INTERVAL: Duration = Duration::from_millis(5);
 /// A wait that is over sooner needs no explaining.
 const FIRST_COUNT_AFTER: Duration = Duration::from_millis(20);
 /// The second count is then in time for the shortest delay that brings a pause.
@@ -26,11 +29,10 @@ const MEMORY: Duration = Duration::from_secs(8);
 /// The first counts of a wait that is still going on.
 #[derive(Clone, Copy)]
 pub(super) struct Listening {
-    link: Link,
     since: Moment,
     counts: PacketCounts,
-    /// How many more packets would be a crowd.
-    enough: u64,
+    /// How many the window had room for.
+    turns: u64,
 }
 
 pub(super) fn is_in_crowd(timing: &SaTiming, now: Moment) -> bool {
@@ -45,13 +47,14 @@ impl PacketCounts {
 }
 
 impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
-    /// Asks for the counts if they are due. Only pauses depend on them, and beside a service there are none.
+    /// Asks for the counts that are due. Only pauses depend on them, and beside a service there are none.
     pub(super) fn listen(&mut self, evidence: &Evidence, now: Moment) {
-        if now >= self.next_count
-            && let Some((began, link)) = self.longest_wait()
-            && now.since(began) >= FIRST_COUNT_AFTER
-            && evidence.live_service(now).is_none()
-        {
+        if now < self.next_count || evidence.live_service(now).is_some() {
+            return;
+        }
+        let waits = self.waits().filter(|&(_, began)| now.since(began) >= FIRST_COUNT_AFTER);
+        let links: BTreeMap<_, _> = waits.map(|(link, _)| (link.index, link)).collect();
+        for link in links.into_values() {
             self.next_count = now + COUNT_INTERVAL;
             self.actions.push_back(ArpAction::CountPackets(link));
         }
@@ -69,28 +72,29 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         window.traffic.change_timing(now, |timing| {
             timing.crowd_heard_at = now;
             if is_new {
-                // What pauses did not cure before, they may now.
-                timing.slow_in_a_row = 0;
+                // What pauses did not cure before, they may now. And the SA's rate is no longer all ours.
+                (timing.slow_in_a_row, timing.capacity) = (0, 0);
             }
         });
         is_new
     }
 
-    /// Only counts from within one wait are compared, since our own turns go round only once in it.
+    /// Only counts from within one wait are compared. Our own turns go round once in it, or else widen the window.
     fn shows_crowd(&mut self, window: Window, link: Link, counts: PacketCounts, now: Moment) -> bool {
-        let began = self.longest_wait().map_or(now, |(began, _)| began);
-        if let Some(first) = self.listening.filter(|first| first.link == link && first.since > began) {
-            return counts.since(first.counts) >= first.enough;
-        }
-        let turns = window.size(now).max(window.traffic.queries().in_flight());
-        self.listening = Some(Listening { link, since: now, counts, enough: PACKETS_PER_TURN * turns as u64 });
-        false
+        let turns = window.size(now).max(window.traffic.queries().in_flight()) as u64;
+        let has_waited_since = |since| self.waits().any(|(on, began)| on == link && began < since);
+        let Some(first) = self.listening.get(&link.index).filter(|first| has_waited_since(first.since)) else {
+            self.listening.insert(link.index, Listening { since: now, counts, turns });
+            return false;
+        };
+        let background = now.since(first.since).as_nanos() / BACKGROUND_INTERVAL.as_nanos();
+        counts.since(first.counts) >= (PACKETS_PER_TURN * turns.max(first.turns)).max(background as u64)
     }
 
-    /// When the oldest of our turns and tests began, and on which link.
-    fn longest_wait(&self) -> Option<(Moment, Link)> {
-        let turns = self.turns.values().map(|turn| (turn.began, turn.neighbour.link));
-        turns.chain(self.tests.iter().map(|test| (test.began, test.link))).min_by_key(|&(began, _)| began)
+    /// Where and when each of our turns and tests began.
+    fn waits(&self) -> impl Iterator<Item = (Link, Moment)> {
+        let turns = self.turns.values().map(|turn| (turn.neighbour.link, turn.began));
+        turns.chain(self.tests.iter().map(|test| (test.link, test.began)))
     }
 }
 
@@ -101,7 +105,7 @@ mod tests {
     use super::*;
     use crate::arp::Neighbour;
     use crate::arp::rig::{Rig, neighbour};
-    use crate::fixtures::MS;
+    use crate::fixtures::{MS, gid};
 
     /// Whether a crowd has been heard after a turn has waited so long, while the counts grew by so much each millisecond.
     fn is_heard(mut rig: Rig, wait: u32, [arp_lookups, received]: [u64; 2]) -> bool {
@@ -124,6 +128,33 @@ mod tests {
     #[test]
     fn a_wide_window_takes_more_packets() {
         assert_eq!([2, 20].map(|rate| is_heard(Rig::new().warmed(10, 300), 100, [rate; 2])), [false, true]);
+    }
+
+    #[test]
+    fn a_long_wait_does_not_add_up_chatter() {
+        let heard = [150, 250].map(|packets| {
+            let (mut rig, link) = (Rig::new(), neighbour(1).link);
+            rig.ask(1);
+            rig.run_to(1020);
+            rig.engine.hear(
+                &rig.host.evidence(),
+                link,
+                Some(PacketCounts { arp_lookups: packets, received: packets }),
+                rig.now,
+            )
+        });
+        assert_eq!(heard, [false, true]);
+    }
+
+    #[test]
+    fn each_rail_is_listened_to() {
+        let (mut rig, second) = (Rig::new(), Link { index: 2, port: gid(2), ..neighbour(1).link });
+        rig.packets_each_ms = PacketCounts { arp_lookups: 2, received: 2 };
+        rig.ask(1);
+        rig.run_to(5);
+        rig.ask_for(2, Neighbour { link: second, ..neighbour(2) });
+        rig.run_to(100);
+        assert!(is_in_crowd(&rig.host.evidence().arp_window(second.port, rig.now).traffic.timing(rig.now), rig.now));
     }
 
     #[test]

@@ -77,7 +77,8 @@ pub struct ArpEngine<W, H> {
     /// When a request of ours was last released.
     pub(super) progressed_at: Moment,
     pub(super) pair: Option<Pair>,
-    pub(super) listening: Option<Listening>,
+    /// By the link's index.
+    pub(super) listening: BTreeMap<u32, Listening>,
     /// Packets are not counted again before then.
     pub(super) next_count: Moment,
     pub(super) told_service: Hurry,
@@ -108,7 +109,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
             next_review: Moment::NEVER,
             progressed_at: Moment::PAST,
             pair: None,
-            listening: None,
+            listening: BTreeMap::new(),
             next_count: Moment::PAST,
             told_service: Hurry::default(),
         }

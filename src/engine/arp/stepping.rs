@@ -22,6 +22,7 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         let next_expiry = self.expire_turns(evidence, polled_at, now);
         self.give_up_in_silence(evidence, now);
         let next_test = self.test_sas(evidence, polled_at, now);
+        self.expire_pair(now);
         self.listen(evidence, now);
         if !self.turns.is_empty() {
             self.hurry_service(evidence, now);
