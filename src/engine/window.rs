@@ -21,6 +21,9 @@ const MOST_QUEUEING: Duration = Duration::from_millis(50);
 /// A lone request's time is none of our making, so it becomes the new measure of an empty queue. But it may
 /// be of other hosts' making, and a crowd that all reasoned so would lengthen the queue without end.
 const LONGEST_NEW_BASE: Duration = Duration::from_millis(500);
+/// A reply may take a quarter longer than the quickest, up to this. Each host that starts late takes its crowd's queue for
+/// the SA's own time, and would lengthen it by that quarter until the next newcomer timed out.
+const LONGEST_VARYING: Duration = Duration::from_millis(800);
 /// After this long without traffic, what we knew of the SA is forgotten.
 const MEMORY: Duration = Duration::from_secs(1);
 /// An SA is prompt only if it can answer this quickly.
@@ -114,8 +117,8 @@ impl Window<'_> {
                 quickest => took.min(quickest),
             };
             timing.note_delay(took);
-            let acceptable =
-                timing.quickest + timing.quickest / 4 + timeout.negligible().clamp(LEAST_QUEUEING, MOST_QUEUEING);
+            let variation = (timing.quickest / 4).min(LONGEST_VARYING.saturating_sub(timing.quickest));
+            let acceptable = timing.quickest + variation + timeout.negligible().clamp(LEAST_QUEUEING, MOST_QUEUEING);
             // A queue in which a newcomer would time out is too long, whoever made it.
             let acceptable = acceptable.min(timeout.longest_silence(self.tick));
             let fitting = (in_flight as u128 * acceptable.as_nanos() / took.as_nanos()) as usize;
@@ -236,6 +239,14 @@ mod tests {
         for (quickest, timeout, acceptable) in [(100, 2000, 175), (100, 20_000, 175), (100, 800, 145), (4, 100, 15)] {
             assert_eq!(size_after(quickest, acceptable, timeout), 21);
             assert!(size_after(quickest, acceptable + 1, timeout) < 20);
+        }
+    }
+
+    #[test]
+    fn the_quarter_is_not_added_to_a_time_that_is_long_already() {
+        for (quickest, acceptable) in [(640, 850), (700, 850), (1500, 1550)] {
+            assert_eq!(size_after(quickest, acceptable, 2000), 21);
+            assert!(size_after(quickest, acceptable + 1, 2000) < 20);
         }
     }
 

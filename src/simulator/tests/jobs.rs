@@ -80,6 +80,15 @@ fn forty_thousand_hosts_start_on_one_query_for_each_path() {
 }
 
 #[test]
+fn and_lose_no_route_if_they_start_apart() {
+    for spread in [3, 30, 100].map(|seconds| seconds * SECOND) {
+        let job = Job { hosts: CROWD_HOSTS, processes: 1, spread, ..Job::LAB };
+        let report = Start::Plain(Contender::Library).in_crowd(40_000, job);
+        assert_eq!(report.resolved, CROWD_HOSTS * job.peers, "{spread:?}: {report:?}");
+    }
+}
+
+#[test]
 fn a_confirmed_path_stands_in_for_a_silent_sa_until_its_grace_ends() {
     let mut world = world(Contender::Library, SaTraits::IDLE);
     let paths = [9, 10].map(|peer| route(&mut world, peer));
