@@ -66,9 +66,9 @@ impl<W: Ord + Copy, H: Copy> ArpEngine<W, H> {
         if is_first_and_slow {
             self.cancel_tests(evidence, |test| test.link.port == link.port, now);
         }
-        let may_pause_in_vain =
-            !window.traffic.timing(now).pause.is_zero() && capacity::wants_pair(evidence, link.port, now);
-        if (is_first_and_slow || !is_sample || may_pause_in_vain) && !self.in_doubt.contains(&link) {
+        let may_hold_back_in_vain =
+            pause::holds_back(&window.traffic.timing(now), took) && capacity::wants_pair(evidence, link.port, now);
+        if (is_first_and_slow || !is_sample || may_hold_back_in_vain) && !self.in_doubt.contains(&link) {
             self.in_doubt.push(link);
         }
     }

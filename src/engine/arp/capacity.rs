@@ -127,6 +127,18 @@ mod tests {
     }
 
     #[test]
+    fn a_later_answer_brings_a_pair_if_its_time_holds_the_window_back() {
+        let sent = [300, 330].map(|ms| {
+            let mut rig = Rig::new().warmed(4, 300);
+            rig.ask_all(10..30);
+            rig.run_to(ms);
+            rig.answer(13);
+            rig.tests.len()
+        });
+        assert_eq!(sent, [0, 2]);
+    }
+
+    #[test]
     fn no_pair_is_sent_in_a_crowd() {
         let sent =
             [Rig::new(), Rig::new().in_crowd()].map(after_a_slow_answer).map(|(rig, first)| rig.tests.len() - first);

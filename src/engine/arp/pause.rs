@@ -57,7 +57,7 @@ fn somewhat_over(least: Duration) -> Duration {
 }
 
 /// An SA that is merely slow takes the same time over each query. A crowd's queue grows or shrinks.
-pub(super) fn is_steady(took: Duration, least: Duration) -> bool {
+fn is_steady(took: Duration, least: Duration) -> bool {
     took.abs_diff(least) <= least / 32 + PROMPT_REPLY / 2
 }
 
@@ -92,7 +92,7 @@ pub(super) fn on_sample(window: Window, sample: Sample, now: Moment) {
             (timing.least, timing.pause) = (timing.quickest, Duration::ZERO);
             return;
         }
-        if has_always_been_slow(timing) && !is_steady(took, timing.least) {
+        if is_slow_and_unsteady(timing, took) {
             timing.window = timing.window.min(sample.in_flight.saturating_sub(1)).max(1);
         }
         if (was_pausing || took >= PROMPT_REPLY) && (timing.least.is_zero() || took < timing.least) {
@@ -111,6 +111,11 @@ pub(super) fn end(window: Window, now: Moment) {
     window.traffic.change_timing(now, |timing| timing.pause = Duration::ZERO);
 }
 
+/// Whether these rules keep the window from growing, after an answer that took so long.
+pub(super) fn holds_back(timing: &SaTiming, took: Duration) -> bool {
+    !timing.pause.is_zero() || took >= PROMPT_REPLY && is_slow_and_unsteady(timing, took)
+}
+
 pub(super) fn is_put_up_with(timing: &SaTiming) -> bool {
     timing.slow_in_a_row > MOST_SLOW_IN_A_ROW
 }
@@ -126,10 +131,10 @@ fn slow_rounds(timing: &SaTiming, sample: Sample) -> u64 {
     }
 }
 
-/// Then each turn brings resends, and the least delay may itself be the queue of a crowd that started earlier. So the
-/// window grows only while the delay is steady.
-fn has_always_been_slow(timing: &SaTiming) -> bool {
-    timing.least > BEARABLE_DELAY
+/// Where the SA has never been quick, each turn brings resends, and the least delay may itself be the queue of a crowd that
+/// started earlier. So the window grows only while the delay is steady.
+fn is_slow_and_unsteady(timing: &SaTiming, took: Duration) -> bool {
+    timing.least > BEARABLE_DELAY && !is_steady(took, timing.least)
 }
 
 fn pause_after(timing: &SaTiming, sample: Sample, is_in_crowd: bool) -> Duration {
