@@ -30,10 +30,11 @@ test_with_the_service_behind_a_guard() { start_service_behind_a_guard 'rate 50';
 test_the_service_alone_paces_stock_programs() { start_service_behind_a_guard 'rate 100'; starts 260 2000; }
 
 two_users() {
-    start other setpriv --reuid 1001 --regid 1001 --clear-groups env GATE=/run/other-gate "$OURS" rank 4 200 2000
-    local other=$! gate
+    local other gate
     mkfifo -m 644 /run/other-gate
     exec {gate}<>/run/other-gate
+    start other setpriv --reuid 1001 --regid 1001 --clear-groups env GATE=/run/other-gate "$OURS" rank 4 200 2000 {gate}>&-
+    other=$!
     eventually logged other ready
     start_job 4 0 "$OURS" rank 4 200 2000 {gate}>&-
     exec {gate}>&-

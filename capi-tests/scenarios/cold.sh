@@ -134,7 +134,8 @@ test_the_kernel_is_not_asked_about_each_address_of_a_burst() {
     user strace -f -qq -o /run/out/calls -e trace=sendto -E "$OURS" rank 4 100 20000 >/run/out/rank.log
     logged rank resolved=100
     same "$(neighbour_misses)" 100
-    at_most "$(grep -c sendto /run/out/calls)" 40
+    # Packets are counted for as long as the job waits. strace gives a type as a number if it cannot tell the socket's protocol.
+    at_most "$(grep sendto /run/out/calls | grep -cvE 'nlmsg_type=(RTM_GETLINK|RTM_GETNEIGHTBL|0x12|0x42)\b')" 40
 }
 
 test_destroy_and_migrate_while_waiting_for_a_turn() {
