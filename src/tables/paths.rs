@@ -467,7 +467,7 @@ mod tests {
         table.note_sample(&key(1), NOW);
         table.note_peer_change(key(1).ends.dgid, NOW);
         let digest = heap.words().fold(0u64, |sum, word| sum.wrapping_mul(31).wrapping_add(word.load(Relaxed)));
-        assert_eq!((VERSION, digest), (5, 13121565217949137847));
+        assert_eq!((VERSION, digest), (6, 15_349_334_243_730_265_463));
     }
 
     #[test]
