@@ -26,8 +26,6 @@ pub enum Peers {
 #[derive(Clone, Copy, Debug)]
 pub struct Cell {
     pub latency_ms: u32,
-    /// By how much that varies, either way.
-    pub jitter_percent: u32,
     pub loss_percent: u32,
     /// Replies a second for each host.
     pub rate: f64,
@@ -55,7 +53,6 @@ pub struct Comparison {
 impl Cell {
     pub const IDLE: Self = Self {
         latency_ms: 0,
-        jitter_percent: 0,
         loss_percent: 0,
         rate: 50_000.0,
         timeout_ms: 2000,
@@ -76,7 +73,6 @@ impl Cell {
         let is_crowd = random.usize(..8) == 0;
         Self {
             latency_ms: pick(random, [0, 0, 20, 120, 300, 600, 1500]),
-            jitter_percent: 0,
             loss_percent: pick(random, [0, 0, 2, 10, 19, 50, 100]),
             // One SA that answers 50,000 a second, among 1,000, 10,000 or 40,000 hosts.
             rate: if is_crowd {
@@ -128,8 +124,7 @@ impl Cell {
 
     fn sa(self, guard: Guard) -> SaTraits {
         let (latency, loss) = (SaTraits::IDLE.latency + self.latency_ms * MS, f64::from(self.loss_percent) / 100.0);
-        let jitter = f64::from(self.jitter_percent) / 100.0;
-        SaTraits { latency, jitter, loss, guard, ..SaTraits::at_rate(self.rate * self.hosts() as f64) }
+        SaTraits { latency, loss, guard, ..SaTraits::at_rate(self.rate * self.hosts() as f64) }
     }
 
     fn hosts(self) -> usize {

@@ -17,7 +17,7 @@ use crate::window::{LARGEST, PROMPT_REPLY};
 /// whoever frees one, who needs no time to notice. The processes of a job mostly want the same neighbours.
 const STARVED: Duration = Duration::from_millis(100);
 /// A window of up to this size has not shown that the SA has room, so it waits for the result of a test.
-pub(super) const UNPROVEN_WINDOW: usize = 2;
+const UNPROVEN_WINDOW: usize = 2;
 /// Once so many neighbours are wanted and answers are prompt, the next answer begins turns for all new ones together.
 const BURST: usize = 5;
 

@@ -200,7 +200,8 @@ fn the_library_alone_starts_a_cold_job_at_any_rate_that_ipoib_can_bear() {
 
 #[test]
 fn and_on_ten_thousand_hosts_within_half_again_the_sas_limit_even_if_they_start_apart() {
-    let apart = [(10_000, 100), (10_000, 1000), (10_000, 10_000), (10_000, 30_000), (5000, 3000), (2500, 0)];
+    let apart =
+        [(10_000, 100), (10_000, 1000), (10_000, 3000), (10_000, 10_000), (10_000, 30_000), (5000, 3000), (2500, 0)];
     let apart = apart.map(|(nodes, ms)| (nodes, ms * MS));
     for (nodes, spread) in [(1000, Duration::ZERO), (10_000, Duration::ZERO)].into_iter().chain(apart) {
         let job = Job { hosts: CROWD_HOSTS, processes: 1, is_cold: true, spread, ..Job::LAB };
